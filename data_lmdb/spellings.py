@@ -1,0 +1,65 @@
+"""The usual names of labels, charge and spin, and how one value is found among them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from data_lmdb.errors import InputError
+
+# All in lower case; keys match in any case.
+ENERGY = ("energy", "ref_energy", "dft_energy", "total_energy", "totenergy")
+FORCES = ("forces", "force", "ref_forces", "ref_force", "dft_forces", "dft_force")
+STRESS = ("stress", "ref_stress", "dft_stress")
+VIRIAL = ("virial", "virials", "ref_virial", "ref_virials", "dft_virial", "dft_virials")
+CHARGE = ("charge", "total_charge", "tot_charge", "net_charge")
+SPIN = ("spin", "multiplicity", "spin_multiplicity", "mult", "total_spin")
+
+
+def matching_keys(keys: Iterable[str], spellings: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if str(key).lower() in spellings]
+
+
+def as_numbers(key: str, value: Any) -> np.ndarray:
+    """The value of a key as finite float64 numbers."""
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf":
+        raise InputError(f"{key} is {str(value)[:60]!r}, not a number. Write it as in -1.25 or 3e-2, with no unit.")
+    if not np.isfinite(array).all():
+        raise InputError(f"{key} holds NaN or infinity, where finite numbers are expected. Remove this structure.")
+    return array.astype(np.float64)
+
+
+def as_number(key: str, value: Any) -> float:
+    array = as_numbers(key, value)
+    if array.size != 1:
+        raise InputError(f"{key} holds {array.size} numbers, where one is expected. Correct or rename it.")
+    return array.item()
+
+
+def agreed_value(candidates: Mapping[str, Any], remedy: str) -> Any:
+    """The value that all spellings of one quantity share; None when there are none."""
+    if not candidates:
+        return None
+    (first_key, first), *others = candidates.items()
+    for key, value in others:
+        # The tolerance admits one number printed twice with different digits.
+        if not np.allclose(value, first, rtol=0, atol=1e-5):
+            raise InputError(f"{first_key} and {key} disagree, so it is unclear which one to use. {remedy}")
+    return first
+
+
+def charge_and_spin(info: Mapping[str, Any], initial_charges: np.ndarray | None = None) -> tuple[float, float]:
+    """Total charge (e) and multiplicity, from per-structure keys or else from the atoms' initial charges."""
+    charge, spin = (
+        agreed_value({key: as_number(key, info[key]) for key in matching_keys(info, spellings)}, "Remove one of them.")
+        for spellings in (CHARGE, SPIN)
+    )
+    if charge is None:
+        charge = 0.0 if initial_charges is None else as_number("initial_charges", initial_charges.sum())
+    if spin is not None and spin < 1:
+        raise InputError(f"the spin is {spin:g}, but spin means the multiplicity 2S+1. Write 1 for a singlet.")
+    # Sums of printed partial charges miss the integer slightly, and would look like a charge that varies.
+    if abs(charge - round(charge)) < 1e-3:
+        charge = float(round(charge))
+    return charge, 1.0 if spin is None else spin
