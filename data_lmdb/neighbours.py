@@ -29,14 +29,14 @@ def find_pairs(batch: Batch, cutoff: float, method: Literal["auto", "vesin", "to
     raise InputError(f"The neighbour method {method!r} is unknown. Choose auto, vesin or torch-cluster.")
 
 
-def search_structure(
+def _search_structure(
     positions: np.ndarray,  # [atoms, 3]
     cell: np.ndarray,  # [3, 3]
     pbc: np.ndarray,  # [3]
     cutoff: float,
 ) -> tuple[np.ndarray, np.ndarray]:  # [pairs, 2], [pairs, 3]
     """Atom indices and cell shifts of one structure's pairs, sorted by the first atom."""
-    box = _search_box(cell, pbc)
+    box = search_box(cell, pbc)
     _check_searchable(positions, box, pbc, cutoff)
     threads = torch.get_num_threads() if len(positions) >= THREADED_ATOMS else 1
     search = vesin.NeighborList(cutoff=cutoff, full_list=False, sorted=True, n_threads=threads)
@@ -50,7 +50,7 @@ def _vesin_pairs(batch: Batch, cutoff: float) -> Pairs:
     all_indices, all_shifts, start = [], [], 0
     for index, size in enumerate(batch.sizes.tolist()):
         with located(f"Structure {index} of the batch"):
-            indices, shifts = search_structure(positions[start : start + size], cells[index], pbcs[index], cutoff)
+            indices, shifts = _search_structure(positions[start : start + size], cells[index], pbcs[index], cutoff)
         all_indices.append(indices + start)
         all_shifts.append(shifts)
         start += size
@@ -84,7 +84,7 @@ def _cluster_pairs(batch: Batch, cutoff: float) -> Pairs:
     return Pairs(first, second[once][order], first.new_zeros(len(first), 3))
 
 
-def _search_box(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
+def search_box(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
     """The periodic vectors, completed by unit vectors at right angles: the others may be zero or anything."""
     if not pbc.any():
         return np.eye(3)

@@ -1,0 +1,45 @@
+"""What a structure must satisfy to be worth training on."""
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from data_lmdb.errors import InputError
+from data_lmdb.neighbours import search_box
+from data_lmdb.structure import Structure
+
+MAX_ATOMS = 10_000_000  # per structure
+MIN_DISTANCE = 0.01  # Å, well below the closest points of dimer curves
+
+
+def check_atom_count(atoms: int) -> None:
+    if not 1 <= atoms <= MAX_ATOMS:
+        raise InputError(f"it claims {atoms:,} atoms, outside the limits of 1 to {MAX_ATOMS:,}. Check the atom count.")
+
+
+def check_values(structure: Structure) -> None:
+    """Refuse unknown elements and numbers that are not finite."""
+    check_atom_count(len(structure.numbers))
+    unknown = structure.numbers[(structure.numbers < 1) | (structure.numbers > 118)]
+    if len(unknown):
+        raise InputError(f"it has the atomic number {unknown[0]}, where 1 to 118 is expected. Remove dummy atoms.")
+    for name in ("positions", "cell", "energy", "forces", "stress", "charge", "spin"):
+        value = getattr(structure, name)
+        if value is not None and not np.isfinite(value).all():
+            raise InputError(f"NaN or infinity in its {name}; finite numbers are expected. Remove this structure.")
+
+
+def check_geometry(structure: Structure) -> None:
+    """Refuse a periodic structure without a cell, and atoms that coincide, also through the cell's faces."""
+    inverse = np.linalg.inv(search_box(structure.cell, structure.pbc))
+    heights = 1 / np.linalg.norm(inverse, axis=0)
+    fractions = structure.positions @ inverse
+    # A tiny negative fraction wraps to exactly 1, which the tree refuses; the second wrap makes it 0.
+    points = np.where(structure.pbc, fractions % 1 % 1, fractions) * heights
+    tree = KDTree(points, boxsize=heights * structure.pbc)
+    distances, nearest = tree.query(points, k=2, distance_upper_bound=MIN_DISTANCE)
+    if len(close := np.flatnonzero(np.isfinite(distances[:, 1]))):
+        first, second = sorted(nearest[close[0]])
+        raise InputError(
+            f"atoms {first} and {second} coincide (closer than {MIN_DISTANCE} Å). "
+            "Remove the duplicate atom or this structure."
+        )

@@ -1,0 +1,79 @@
+"""A folder of shards as a sequence of structures."""
+
+from bisect import bisect_right
+from itertools import accumulate
+from pathlib import Path
+
+import lmdb
+import numpy as np
+
+from data_lmdb.errors import InputError
+from data_lmdb.handles import ShardFile, fetch, release
+from data_lmdb.manifest import Manifest, ShardEntry
+from data_lmdb.records import decode
+from data_lmdb.shard import SIZES_KEY, file_sha256, record_key
+from data_lmdb.structure import Structure
+from data_lmdb.views import LazyStructures
+
+_READ_ERRORS = (InputError, lmdb.Error, OSError)
+
+
+class Dataset(LazyStructures):
+    """Opens without reading a record. It holds no handle itself, so it can be pickled or inherited by a fork."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.manifest = Manifest.read(Path(folder))
+        self.folder = Path(folder).resolve()
+        self._shards = [_find_shard(self.folder, entry) for entry in self.manifest.shards]
+        self._starts = [0, *accumulate(entry.structures for entry in self.manifest.shards)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _load(self, index: int) -> Structure:
+        number = bisect_right(self._starts, index) - 1
+        try:
+            return decode(fetch(self._shards[number], record_key(index - self._starts[number])))
+        except _READ_ERRORS as error:
+            raise _damaged(self._shards[number].path, f"structure {index}: {error}") from None
+
+    def sizes(self) -> np.ndarray:  # [structures]
+        """The atom count of every structure, without decoding any."""
+        parts = []
+        for shard, entry in zip(self._shards, self.manifest.shards, strict=True):
+            try:
+                stored = fetch(shard, SIZES_KEY)
+                if len(stored) != 4 * entry.structures or np.frombuffer(stored, "<u4").sum() != entry.atoms:
+                    raise InputError("its atom counts differ from the manifest")
+            except _READ_ERRORS as error:
+                raise _damaged(shard.path, str(error)) from None
+            parts.append(np.frombuffer(stored, "<u4"))
+        return np.concatenate(parts, dtype=np.int64)
+
+    def verify(self) -> None:
+        """Read every shard in full and compare it with its checksum."""
+        for shard, entry in zip(self._shards, self.manifest.shards, strict=True):
+            try:
+                if file_sha256(Path(shard.path)) != entry.sha256:
+                    raise InputError("its SHA-256 differs from the manifest")
+            except _READ_ERRORS as error:
+                raise _damaged(shard.path, str(error)) from None
+
+    def close(self) -> None:
+        """Let go of the files; the next read opens them again."""
+        for shard in self._shards:
+            release(shard)
+
+
+def _find_shard(folder: Path, entry: ShardEntry) -> ShardFile:
+    path = folder / entry.file
+    if not path.is_file():
+        raise InputError(f"The shard {path} is missing. Copy the whole folder, or prepare it again.")
+    status = path.stat()
+    if status.st_size != entry.size:
+        raise _damaged(str(path), f"it has {status.st_size:,} bytes, not {entry.size:,}")
+    return ShardFile(str(path), entry.size, entry.identity, status.st_mtime_ns)
+
+
+def _damaged(path: str, cause: str) -> InputError:
+    return InputError(f"The shard {path} is damaged or unreadable ({cause}). Copy or prepare the folder again.")

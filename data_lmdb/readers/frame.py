@@ -1,0 +1,23 @@
+"""What every reader yields: one structure under the file's own keys and units."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from data_lmdb import spellings
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Frame:
+    place: str  # file and structure, for messages
+    numbers: np.ndarray  # [atoms]
+    positions: np.ndarray  # [atoms, 3]
+    cell: np.ndarray  # [3, 3]
+    pbc: np.ndarray  # [3]
+    info: dict[str, Any]  # values of the whole structure
+    arrays: dict[str, np.ndarray]  # [atoms, ...] each
+    energy_unit: str
+    length_unit: str
+    energy_spellings: tuple[str, ...] = spellings.ENERGY
+    forces_spellings: tuple[str, ...] = spellings.FORCES

@@ -1,0 +1,82 @@
+"""RuNNer and n2p2 input.data: blocks from `begin` to `end`, in Hartree and Bohr."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase.data import atomic_numbers
+
+from data_lmdb.checks import check_atom_count
+from data_lmdb.errors import InputError, located
+from data_lmdb.readers.frame import Frame
+
+_LAYOUTS = {
+    "atom": "atom x y z element charge unused fx fy fz",
+    "lattice": "lattice x y z",
+    "energy": "energy value",
+    "charge": "charge value",
+}
+
+Lines = Iterator[tuple[int, list[str]]]  # line number and words
+
+
+def read_frames(path: Path) -> Iterator[Frame]:
+    with path.open(encoding="utf-8-sig") as file:
+        numbered = enumerate(map(str.split, file), start=1)
+        lines = ((number, words) for number, words in numbered if words and not words[0].startswith("#"))
+        openings = ((number, words) for number, words in lines if words[0].lower() != "comment")
+        for index, (number, words) in enumerate(openings):
+            place = f"{path}, structure {index} (line {number})"
+            with located(place):
+                if words[0].lower() != "begin" or not all("=" in word for word in words[1:]):
+                    raise InputError(f"found {' '.join(words)[:60]!r} where `begin` is expected. Correct the line.")
+                # n2p2 marks its splits as in `begin set=train`.
+                frame = _parse_block(place, lines, dict(word.split("=", 1) for word in words[1:]))
+            yield frame
+
+
+def _parse_block(place: str, lines: Lines, info: dict[str, Any]) -> Frame:
+    numbers: list[int] = []
+    atoms: list[list[float]] = []
+    lattice: list[list[float]] = []
+    for number, (keyword, *words) in lines:
+        keyword = keyword.lower()
+        if keyword == "end":
+            break
+        if keyword == "comment":
+            info["comment"] = " ".join([info.get("comment", ""), *words]).strip()
+            continue
+        if keyword not in _LAYOUTS or keyword in info:
+            raise InputError(f"line {number} has an unknown or repeated `{keyword}`. Remove it, or add an `end`.")
+        try:
+            if len(words) != _LAYOUTS[keyword].count(" "):
+                raise ValueError
+            if keyword == "atom":
+                numbers.append(atomic_numbers[words[3].capitalize()])
+                atoms.append([float(word) for word in words[:3] + words[6:]])
+            elif keyword == "lattice":
+                lattice.append([float(word) for word in words])
+            else:
+                info[keyword] = float(words[0])
+        except (ValueError, KeyError):
+            found = " ".join([keyword, *words])[:160]
+            raise InputError(f"line {number} is {found!r}. Write it as `{_LAYOUTS[keyword]}`.") from None
+    else:
+        raise InputError("the file is truncated: `end` is missing. Copy it again, or remove the incomplete structure.")
+
+    check_atom_count(len(atoms))
+    if len(lattice) not in (0, 3):
+        raise InputError(f"it has {len(lattice)} lattice lines. Give three for a periodic structure, or none.")
+    columns = np.array(atoms)
+    return Frame(
+        place=place,
+        numbers=np.array(numbers),
+        positions=columns[:, :3],
+        cell=np.array(lattice) if lattice else np.zeros((3, 3)),
+        pbc=np.full(3, bool(lattice)),
+        info=info,
+        arrays={"forces": columns[:, 3:]},
+        energy_unit="Hartree",
+        length_unit="Bohr",
+    )

@@ -1,0 +1,70 @@
+"""Statistics of a data set, gathered in one pass and constant memory."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from ase.data import chemical_symbols
+
+from data_lmdb.structure import Structure
+
+
+@dataclass(kw_only=True)
+class Summary:
+    """Plain JSON values in eV and Å. A range is [lowest, highest], or None where there is nothing to measure."""
+
+    structures: int = 0
+    atoms_total: int = 0
+    atoms_range: list[float] | None = None
+    elements: dict[str, int] = field(default_factory=dict)  # atoms per symbol, by atomic number
+    periodic: int = 0  # structures periodic in any direction
+    with_energy: int = 0
+    with_forces: int = 0
+    with_stress: int = 0
+    energy_per_atom_range: list[float] | None = None
+    atoms_with_forces: int = 0
+    force_rms: float | None = None  # per component
+    charge_range: list[float] | None = None
+    spin_range: list[float] | None = None
+    metadata_keys: dict[str, int] = field(default_factory=dict)  # structures per key
+
+    def add(self, structure: Structure) -> None:
+        atoms = len(structure.numbers)
+        self.structures += 1
+        self.atoms_total += atoms
+        self.atoms_range = _widen(self.atoms_range, atoms)
+        self._add_elements(structure.numbers)
+        self.periodic += bool(structure.pbc.any())
+        if structure.energy is not None:
+            self.with_energy += 1
+            self.energy_per_atom_range = _widen(self.energy_per_atom_range, float(structure.energy) / atoms)
+        if structure.forces is not None:
+            squares = (self.force_rms or 0.0) ** 2 * 3 * self.atoms_with_forces + np.square(structure.forces).sum()
+            self.with_forces += 1
+            self.atoms_with_forces += atoms
+            self.force_rms = math.sqrt(squares / (3 * self.atoms_with_forces))
+        self.with_stress += structure.stress is not None
+        self.charge_range = _widen(self.charge_range, float(structure.charge))
+        self.spin_range = _widen(self.spin_range, float(structure.spin))
+        for key in structure.metadata:
+            self.metadata_keys[key] = self.metadata_keys.get(key, 0) + 1
+
+    def _add_elements(self, numbers: np.ndarray) -> None:
+        known, counts = len(self.elements), np.bincount(numbers)
+        for number in np.flatnonzero(counts):
+            symbol = chemical_symbols[number]
+            self.elements[symbol] = self.elements.get(symbol, 0) + int(counts[number])
+        if len(self.elements) > known:
+            self.elements = {symbol: self.elements[symbol] for symbol in chemical_symbols if symbol in self.elements}
+
+
+def summarize(structures: Iterable[Structure]) -> Summary:
+    summary = Summary()
+    for structure in structures:
+        summary.add(structure)
+    return summary
+
+
+def _widen(bounds: list[float] | None, value: float) -> list[float]:
+    return [value, value] if bounds is None else [min(bounds[0], value), max(bounds[1], value)]

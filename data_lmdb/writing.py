@@ -1,0 +1,93 @@
+"""Turn structures or files into a shard folder, which appears complete or not at all."""
+
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import lmdb
+from tqdm import tqdm
+
+from data_lmdb import manifest
+from data_lmdb.checks import check_values
+from data_lmdb.errors import InputError, located
+from data_lmdb.manifest import Manifest, ShardEntry
+from data_lmdb.options import DEFAULT_OPTIONS, ReadOptions
+from data_lmdb.readers import read_files
+from data_lmdb.records import encode
+from data_lmdb.shard import ShardWriter
+from data_lmdb.structure import Structure
+from data_lmdb.summary import Summary
+
+SHARD_BYTES = 2**30
+
+
+def prepare(
+    sources: Iterable[str | Path] | str | Path,
+    out: str | Path,
+    options: ReadOptions = DEFAULT_OPTIONS,
+    shard_bytes: int = SHARD_BYTES,
+) -> Summary:
+    """Convert files to one shard folder, in the order given. A terminal shows progress on standard error."""
+    structures = read_files([sources] if isinstance(sources, str | Path) else sources, options)
+    with tqdm(structures, desc="Converting", unit=" structures", leave=False, disable=None) as progress:
+        return write_shards(progress, out, shard_bytes)
+
+
+def write_shards(structures: Iterable[Structure], out: str | Path, shard_bytes: int = SHARD_BYTES) -> Summary:
+    """Write to a new or empty folder. A shard exceeds `shard_bytes` only to hold a single structure."""
+    summary = Summary()
+    try:
+        with _staging_folder(Path(out)) as folder:
+            shards = _write_records(_records(structures, summary), folder, shard_bytes)
+            if not shards:
+                raise InputError(f"There are no structures to write to {out}. Give at least one.")
+            Manifest(shards=shards, summary=summary).write(folder)
+    except (OSError, lmdb.Error) as error:
+        raise InputError(f"Writing {out} failed ({error}). Check the free space and the permissions there.") from error
+    return summary
+
+
+def _records(structures: Iterable[Structure], summary: Summary) -> Iterator[tuple[bytes, int]]:
+    for index, structure in enumerate(structures):
+        with located(f"Structure {index}"):
+            check_values(structure)
+            record = encode(structure)
+        summary.add(structure)
+        yield record, len(structure.numbers)
+
+
+def _write_records(records: Iterator[tuple[bytes, int]], folder: Path, shard_bytes: int) -> list[ShardEntry]:
+    shards: list[ShardEntry] = []
+    waiting = next(records, None)
+    while waiting:
+        with closing(ShardWriter(folder / f"shard-{len(shards):05d}.lmdb", shard_bytes)) as writer:
+            while waiting and writer.add(*waiting):
+                waiting = next(records, None)
+            shards.append(writer.finish())
+    return shards
+
+
+@contextmanager
+def _staging_folder(out: Path) -> Iterator[Path]:
+    """A folder whose content becomes `out` on success, and is removed otherwise."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder. Remove it, or choose another --out.")
+    out = out.resolve()
+    # The nearest folder that exists is on the file system of `out`, even where `out` is a mount point.
+    host = next(folder for folder in (out, *out.parents) if folder.exists())
+    staging = host / f"{out.name}.partial-{uuid.uuid4().hex[:8]}"
+    staging.mkdir()
+    try:
+        yield staging
+        if host != out:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            staging.rename(out)  # fails if another process has filled `out` meanwhile
+        elif list(out.iterdir()) != [staging]:
+            raise InputError(f"Another process has written to {out} meanwhile. Choose another --out.")
+        else:
+            for file in sorted(staging.iterdir(), key=lambda file: file.name == manifest.NAME):
+                file.rename(out / file.name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
