@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+from data_lmdb import InputError, Structure, Subset, random_split, select
+
+
+def chain(atoms, charge=0, **metadata):
+    return Structure(numbers=[1] * atoms, positions=np.eye(atoms, 3), charge=charge, metadata=metadata)
+
+
+DATA = [
+    chain(2, label="CC", distance=9.5, distance_initial=5, relaxed=True),
+    chain(3, label="CC", distance=6.0, distance_initial=5, relaxed=False),
+    chain(2, charge=-1, label="CP", distance=12.0, distance_initial=5),
+    chain(1),
+]
+
+
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [
+        ("index % 3 < 1", [0, 3]),
+        ("label == 'CC' and distance - distance_initial > 4", [0]),
+        ("label != 'CC'", [2, 3]),
+        ("label in ['CP', 'PP'] or atoms == 1", [2, 3]),
+        ("label not in ('CC', 'CP')", [3]),
+        (" 1 < atoms <= 2 and not charge == -1", [0]),
+        ("abs(charge) * 3 // 2 + spin / 2 >= 1.5", [2]),
+        ("label == 'CC' and relaxed", [0]),
+        ("atoms > 3", []),
+    ],
+)
+def test_conditions_select(condition, expected):
+    indices = select(DATA, condition)
+    assert indices.tolist() == expected and indices.dtype == np.int64
+
+
+@pytest.mark.parametrize(
+    ("condition", "cause"),
+    [
+        ("distanse > 4", "no structure has distanse.*distance"),
+        ("label == CC", "no structure has CC.*quotes"),
+        ("label = 'CC'", "not a valid expression"),
+        ("", "not a valid expression"),
+        ("distance > 4", "structure 3, `distance` is absent"),
+        ("label > 4", "`label` is 'CC', where a number"),
+        ("index % 2", "true or false"),
+        ("1 / index > 0", "structure 0.*zero"),
+        ("label.lower() == 'cc'", "not allowed"),
+        ("len(label) == 2", "not allowed"),
+        ("label in 'CC'", "not allowed"),
+    ],
+)
+def test_bad_conditions_are_refused_with_their_cause(condition, cause):
+    with pytest.raises(InputError, match=cause):
+        select(DATA, condition)
+
+
+def test_a_split_is_fixed_by_its_seed():
+    rest, chosen = random_split(10, 0.3, seed=0)
+    assert (rest.tolist(), chosen.tolist()) == ([0, 1, 3, 5, 6, 7, 9], [2, 4, 8])
+    assert random_split(10, 0.3, seed=1)[1].tolist() != [2, 4, 8]
+
+
+@pytest.mark.parametrize(("fraction", "sizes"), [(0, [3, 0]), (0.01, [2, 1]), (0.99, [1, 2])])
+def test_neither_side_of_a_split_is_empty_by_rounding(fraction, sizes):
+    assert [len(side) for side in random_split(3, fraction, seed=0)] == sizes
+
+
+@pytest.mark.parametrize(("count", "fraction"), [(10, 10), (10, -0.1), (1, 0.5)])
+def test_impossible_splits_are_refused(count, fraction):
+    with pytest.raises(InputError):
+        random_split(count, fraction, seed=0)
+
+
+def test_a_subset_is_a_sequence():
+    subset = Subset(DATA, np.array([3, 0, 2]))
+    assert list(subset) == [DATA[3], DATA[0], DATA[2]]
+    assert subset[-1] is DATA[2] and list(subset[1:]) == [DATA[0], DATA[2]]
+    assert len(Subset(DATA, [])) == 0
+    with pytest.raises(IndexError):
+        Subset(DATA, [4])
+    with pytest.raises(TypeError, match="integers"):
+        Subset(DATA, [True, False, True, False])
