@@ -1,0 +1,116 @@
+"""Write a program as C, with channels in the lanes of a vector."""
+
+from importlib.resources import files
+
+from backbones.kernels.formula import SHARED
+from backbones.kernels.program import Operand, Place, Program
+
+
+def row_length(operand: Operand, channels: int) -> int:
+    return operand.components * (channels if operand.channelwise else 1)
+
+
+def generate_c(program: Program, channels: int, single: bool, vector_bytes: int) -> str:
+    """Source of `int run(const Call *)`, whose operands are the program's inputs, then its outputs, by slot."""
+    width = min(vector_bytes // (4 if single else 8), 2 ** (channels.bit_length() - 1))
+    names = [f"in{slot}" for slot in sorted(program.inputs)] + [f"out{slot}" for slot in sorted(program.outputs)]
+    operands = [operand for table in (program.inputs, program.outputs) for _, operand in sorted(table.items())]
+    lengths = [row_length(operand, channels) for operand in operands]
+    writer = _RowWriter(program, channels, overlapping=channels % width != 0)
+
+    reached_by = [0] * len(names)
+    pointers = []
+    for (name, at), pointer in writer.pointers.items():
+        k = names.index(name)
+        row, bit = ("row", 1) if at is None else ("0", 2) if at == SHARED else (f"index[{at}][row]", 4 << at)
+        reached_by[k] |= bit
+        pointers.append(f"real *{pointer} = data[{k}] + {row} * {lengths[k]};")
+
+    return "\n".join(
+        [
+            f"typedef {'float' if single else 'double'} real;",
+            f"#define SINGLE {int(single)}",
+            f"#define CHANNELS {channels}",
+            f"#define WIDTH {width}",
+            f"#define INPUTS {len(program.inputs)}",
+            f"#define OUTPUTS {len(program.outputs)}",
+            f"#define INDICES {(max(reached_by) >> 2).bit_length()}",
+            f"static const long ROW_LENGTH[] = {{{', '.join(map(str, lengths))}}};",
+            f"static const int REACHED_BY[] = {{{', '.join(map(str, reached_by))}}};",
+            files("backbones.kernels").joinpath("runtime.h").read_text(encoding="utf-8"),
+            "static void run_rows(Span rows, real *const *data, const int64_t *const *index) {",
+            "for (int64_t row = rows.begin; row < rows.end; row++) {",
+            *pointers,
+            *writer.before,
+            '_Pragma("GCC unroll 1") for (int next = 0; next < CHANNELS; next += WIDTH) {',
+            "const int c = next + WIDTH > CHANNELS ? CHANNELS - WIDTH : next;",
+            "const vec fresh = fresh_lanes(next - c);",
+            *writer.per_channel,
+            "}",
+            *writer.after,
+            "}}",
+        ]
+    )
+
+
+class _RowWriter:
+    """The statements for one row. Loads come as late and stores as early as they can, to spare registers."""
+
+    def __init__(self, program: Program, channels: int, overlapping: bool) -> None:
+        self.program, self.channels, self.overlapping = program, channels, overlapping
+        self.pointers: dict[tuple[str, int | None], str] = {}
+        self.before: list[str] = []
+        self.per_channel: list[str] = []
+        self.after: list[str] = []
+        self.loaded: set[int] = set()
+        self.scattered = {place.slot for place in program.stores if place.at is not None}
+
+        stores: dict[int, list[Place]] = {}
+        for place, symbol in program.stores.items():
+            stores.setdefault(symbol.node, []).append(place)
+        for number, (node, live) in enumerate(zip(program.nodes, program.live(), strict=True)):
+            if live and node.operation != "load":
+                self.per_channel.append(f"vec v{number} = {self.expression(number)};")
+            for place in stores.get(number, ()):
+                self.store(place, self.value(number))
+        for slot, operand in program.outputs.items():
+            for place in (Place(slot, None, component) for component in range(operand.components)):
+                if slot not in self.scattered and place not in program.stores:
+                    self.store(place, "SPLAT(0)")
+
+    def address(self, side: str, place: Place, operand: Operand) -> str:
+        pointer = self.pointers.setdefault((f"{side}{place.slot}", place.at), f"p{len(self.pointers)}")
+        if operand.channelwise:
+            return f"AT({pointer} + c + {place.component * self.channels})"
+        return f"{pointer}[{place.component}]"
+
+    def value(self, number: int) -> str:
+        node = self.program.nodes[number]
+        if node.operation == "load" and number not in self.loaded:
+            self.loaded.add(number)
+            operand = self.program.inputs[node.constant.slot]
+            address = self.address("in", node.constant, operand)
+            self.per_channel.append(f"vec v{number} = {address if operand.channelwise else f'SPLAT({address})'};")
+        return f"v{number}"
+
+    def expression(self, number: int) -> str:
+        node = self.program.nodes[number]
+        values = [self.value(argument) for argument in node.arguments]
+        if node.constant is not None:
+            values.append(f"(real){node.constant!r}")
+        operator = {"add": " + ", "shift": " + ", "multiply": " * ", "scale": " * "}.get(node.operation)
+        return operator.join(values) if operator else f"vec_{node.operation}({values[0]})"
+
+    def store(self, place: Place, value: str) -> None:
+        operand = self.program.outputs[place.slot]
+        address = self.address("out", place, operand)
+        assign = "+=" if place.slot in self.scattered else "="
+        if self.overlapping and (assign == "+=" or not operand.channelwise):
+            value += " * fresh"
+        if operand.channelwise:
+            self.per_channel.append(f"{address} {assign} {value};")
+        else:
+            total = f"total{len(self.before)}"
+            self.before.append(f"vec {total} = {{0}};")
+            self.per_channel.append(f"{total} += {value};")
+            self.after.append(f"{address} {assign} sum_lanes({total});")

@@ -1,0 +1,61 @@
+"""Linear maps in e3nn's convention: weights of unit variance, divided by the root of the fan-in when used.
+
+One learning rate then suits every width.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from e3nn.o3 import Irrep
+from torch import Tensor, nn
+
+from backbones.base import Features
+from backbones.kernels.activations import Silu
+
+
+class Linear(nn.Module):
+    """No bias, so it is equivariant on the channels of any irrep."""
+
+    def __init__(self, inputs: int, outputs: int, gain: float = 1.0, start: float = 1.0) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(start * torch.randn(inputs, outputs))
+        self.scale = gain / inputs**0.5
+
+    def forward(self, values: Tensor) -> Tensor:  # [..., inputs] → [..., outputs]
+        return values @ (self.weight * self.scale)
+
+
+class IrrepsLinear(nn.Module):
+    """Mixes channels within each irrep that both sides have."""
+
+    def __init__(self, inputs: Mapping[Irrep, int], outputs: Mapping[Irrep, int], gain: float = 1.0) -> None:
+        super().__init__()
+        self.irreps = [irrep for irrep in outputs if irrep in inputs]
+        self.maps = nn.ModuleDict({str(irrep): Linear(inputs[irrep], outputs[irrep], gain) for irrep in self.irreps})
+
+    def forward(self, features: Features) -> Features:
+        return {irrep: linear(features[irrep]) for irrep, linear in zip(self.irreps, self.maps.values(), strict=True)}
+
+
+class ElementLinear(nn.Module):
+    """Like `IrrepsLinear`, with one matrix for each element: the tensor product with a one-hot vector."""
+
+    def __init__(self, elements: int, inputs: Mapping[Irrep, int], outputs: Mapping[Irrep, int]) -> None:
+        super().__init__()
+        self.linear = IrrepsLinear({irrep: elements * channels for irrep, channels in inputs.items()}, outputs)
+
+    def forward(self, features: Features, one_hot: Tensor) -> Features:  # [atoms, elements]
+        mask = one_hot[:, None, :, None]
+        return self.linear({irrep: (features[irrep].unsqueeze(2) * mask).flatten(2) for irrep in self.linear.irreps})
+
+
+def perceptron(widths: Sequence[int]) -> nn.Sequential:
+    """Without biases it maps zero to zero, so a radial network vanishes at the cutoff with its input."""
+    layers: list[nn.Module] = [Linear(widths[0], widths[1])]
+    for inputs, outputs in zip(widths[1:], widths[2:], strict=False):
+        layers += [Silu(inputs), Linear(inputs, outputs)]
+    return nn.Sequential(*layers)
+
+
+def add_features(features: Features, update: Features) -> Features:
+    return {irrep: value + update[irrep] if irrep in update else value for irrep, value in features.items()}

@@ -1,0 +1,78 @@
+"""MACE (Batatia, Kovács, Simm, Ortner, Csányi, NeurIPS 2022), with a residual connection in every layer."""
+
+from collections.abc import Sequence
+
+from e3nn.o3 import Irrep, Irreps
+from torch import Tensor, nn
+
+from backbones.base import SCALAR, Backbone, Edges, Features, LayerOutput
+from backbones.embedding import Context, Embedding
+from backbones.interaction import Interaction
+from backbones.kernels.contraction import SymmetricContraction
+from backbones.kernels.geometry import PairGeometry
+from backbones.linear import ElementLinear, IrrepsLinear, add_features, perceptron
+
+READOUT_CHANNELS = 16
+
+
+class MaceLayer(nn.Module):
+    def __init__(
+        self, elements: int, sources: Sequence[Irrep], interaction: Interaction, contraction: SymmetricContraction
+    ) -> None:
+        super().__init__()
+        channels = contraction.kernel.channels
+        targets = dict.fromkeys(contraction.targets, channels)
+        self.interaction, self.contraction = interaction, contraction
+        self.linear = IrrepsLinear(targets, targets)
+        self.skip = ElementLinear(elements, dict.fromkeys(sources, channels), targets)
+
+    def forward(self, h: Features, context: Context) -> LayerOutput:
+        A = self.interaction(h, context)  # the atomic basis
+        m = self.contraction(A, context.species)  # the message: weighted products of A
+        h = add_features(self.linear(m), self.skip(h, context.one_hot))
+        return LayerOutput(h, {irrep: value for irrep, value in A.items() if irrep.l > 0})
+
+
+class Mace(Backbone):
+    def __init__(
+        self,
+        *,
+        elements: int,
+        conditions: int,
+        cutoff: float,
+        mean_neighbours: float,
+        channels: int,
+        layers: int,
+        hidden_degree: int,
+        edge_degree: int,
+        correlation: int,
+        radial_functions: int,
+        radial_widths: Sequence[int],
+    ) -> None:
+        super().__init__()
+        geometry = PairGeometry(edge_degree, radial_functions, envelope_power=5)
+        self.embedding = Embedding(elements, conditions, channels, cutoff, geometry, (2 / cutoff) ** 0.5 / cutoff)
+        self.layers, self.readouts = nn.ModuleList(), nn.ModuleList()
+        self.layer_irreps, self.environment_irreps = [], []
+        sources, widths = [SCALAR], [radial_functions, *radial_widths]
+        for layer in range(layers):
+            last = layer == layers - 1
+            contraction = SymmetricContraction(
+                elements, channels, edge_degree, correlation, 0 if last else hidden_degree
+            )
+            basis = dict.fromkeys(contraction.sources, channels)
+            interaction = Interaction(sources, basis, channels, edge_degree, widths, 1 / mean_neighbours)
+            self.layers.append(MaceLayer(elements, sources, interaction, contraction))
+            self.readouts.append(perceptron([channels, READOUT_CHANNELS, 1] if last else [channels, 1]))
+            sources = contraction.targets
+            self.layer_irreps.append(Irreps([(channels, irrep) for irrep in sources]))
+            self.environment_irreps.append(Irreps([(channels, irrep) for irrep in basis if irrep.l > 0]))
+
+    def embed(self, species: Tensor, edges: Edges, conditions: Tensor) -> tuple[Features, Context]:
+        return self.embedding(species, edges, conditions)
+
+    def interact(self, layer: int, features: Features, context: Context) -> LayerOutput:
+        return self.layers[layer](features, context)
+
+    def readout(self, layer: int, features: Features) -> Tensor:
+        return self.readouts[layer](features[SCALAR].flatten(1)).flatten()
