@@ -51,7 +51,9 @@ def useful_irreps(hidden: Sequence[Irrep], layers: int, edge_degree: int) -> lis
         irreps.append(sorted({path.target for path in convolution_paths(irreps[-1], edge_degree, hidden)}))
     irreps.append([SCALAR])
     for layer in reversed(range(1, layers)):
-        irreps[layer] = sorted({path.source for path in convolution_paths(irreps[layer], edge_degree, irreps[layer + 1])})
+        irreps[layer] = sorted(
+            {path.source for path in convolution_paths(irreps[layer], edge_degree, irreps[layer + 1])}
+        )
     return irreps
 
 

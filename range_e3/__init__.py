@@ -1,0 +1,9 @@
+"""Machine-learned force fields with long-range reach: RANGE master nodes on e3nn backbones."""
+
+from range_e3.build import build_model
+from range_e3.calculator import Calculator
+from range_e3.config import ModelConfig
+from range_e3.force_field import ForceField, Prediction
+from range_e3.model_file import load, save
+
+__all__ = ["Calculator", "ForceField", "ModelConfig", "Prediction", "build_model", "load", "save"]

@@ -1,0 +1,3 @@
+from range_e3.cli import main
+
+main()

@@ -1,0 +1,57 @@
+"""From options to a model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from ase.data import chemical_symbols
+
+from backbones import Backbone, Mace, Nequip
+from backbones.kernels import set_fused
+from data_lmdb import InputError
+from range_e3.calibration import Calibration
+from range_e3.config import ModelConfig
+from range_e3.force_field import ForceField
+from range_e3.long_range import LongRange, NoLongRange, Range
+
+_SHARED_OPTIONS = ("cutoff", "channels", "layers", "hidden_degree", "edge_degree", "radial_functions", "radial_widths")
+_BACKBONES: dict[str, tuple[type[Backbone], tuple[str, ...]]] = {
+    "mace": (Mace, (*_SHARED_OPTIONS, "correlation")),
+    "nequip": (Nequip, (*_SHARED_OPTIONS, "parity")),
+}
+
+
+def build_model(
+    elements: Iterable[int], dtype: str = "float32", seed: int = 0, fused: bool = True, **options: Any
+) -> ForceField:
+    """An untrained model for these atomic numbers. `options` are the fields of `ModelConfig`."""
+    numbers = sorted({int(number) for number in elements})
+    if not numbers or numbers[0] < 1 or numbers[-1] >= len(chemical_symbols):
+        raise InputError(f"elements is {numbers}, but must hold atomic numbers from 1 to {len(chemical_symbols) - 1}.")
+    calibration = Calibration(elements=numbers, reference_energies=[0.0] * len(numbers))
+    return assemble(ModelConfig(**options), calibration, dtype, seed, fused)
+
+
+def assemble(
+    config: ModelConfig, calibration: Calibration, dtype: str, seed: int = 0, fused: bool = True
+) -> ForceField:
+    """In evaluation mode. A seed gives the same backbone whatever the long-range block."""
+    if dtype not in ("float32", "float64"):
+        raise InputError(f"dtype is {dtype!r}, but must be 'float32' or 'float64'.")
+    charges, spins = calibration.charge_range or [0], calibration.spin_range or [1]
+    config = config.completed(charge_input=charges[0] != charges[-1], spin_input=spins[0] != spins[-1])
+    kind, names = _BACKBONES[config.backbone]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        backbone = kind(
+            elements=len(calibration.elements),
+            conditions=bool(config.charge_input) + bool(config.spin_input),
+            mean_neighbours=calibration.mean_neighbours,
+            **{name: getattr(config, name) for name in names},
+        )
+        long_range: LongRange = NoLongRange()
+        if config.long_range == "range":
+            long_range = Range(config, backbone.layer_irreps, backbone.environment_irreps, calibration.atom_range)
+    model = ForceField(config, calibration, backbone, long_range).to(getattr(torch, dtype)).eval()
+    set_fused(model, fused)
+    return model

@@ -1,0 +1,59 @@
+"""A model as an ASE calculator."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ase import Atoms
+from ase.calculators import calculator
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from data_lmdb import Structure, collate
+from range_e3.force_field import ForceField
+from range_e3.model_file import load
+
+
+class Calculator(calculator.Calculator):
+    """Energy, forces and stress. Total charge and spin multiplicity come from `atoms.info["charge"]` and `["spin"]`.
+
+    A model is copied, so later changes to it do not reach the calculator. A path is opened by `load`, with `options`.
+    """
+
+    implemented_properties = ["energy", "free_energy", "forces", "stress"]
+
+    def __init__(self, model: ForceField | str | Path, **options: Any) -> None:
+        super().__init__()
+        if isinstance(model, ForceField) and options:
+            raise TypeError(f"{', '.join(options)} can be set only when the model is given as a path.")
+        model = copy.deepcopy(model) if isinstance(model, ForceField) else load(model, **options)
+        self.model = model.eval().requires_grad_(False)
+        self._state: tuple[float, float] | None = None
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        # ASE does not watch `info`, and would hand back the result of the previous charge or spin.
+        structure = Structure.from_atoms(atoms)
+        changed = [] if (structure.charge, structure.spin) == self._state else ["info"]
+        return super().check_state(atoms, tol) + changed
+
+    def calculate(
+        self,
+        atoms: Atoms | None = None,
+        properties: Sequence[str] = ("energy",),
+        system_changes: Sequence[str] = calculator.all_changes,
+    ) -> None:
+        super().calculate(atoms, properties, system_changes)
+        assert self.atoms is not None
+        structure = Structure.from_atoms(self.atoms)
+        self.model.check(structure, "The structure")
+        has_volume = self.atoms.cell.rank == 3
+        if "stress" in properties and not has_volume:
+            raise calculator.PropertyNotImplementedError("Stress needs a cell of three vectors.")
+        # In a periodic cell it costs little, and a barostat asks for it after the forces.
+        with_stress = has_volume and ("stress" in properties or bool(structure.pbc.any()))
+        prediction = self.model(collate([structure]).to(self.model.device), stress=with_stress)
+        energy = prediction.energy.item()
+        self.results = {"energy": energy, "free_energy": energy, "forces": prediction.forces.cpu().numpy()}
+        if prediction.stress is not None:
+            self.results["stress"] = full_3x3_to_voigt_6_stress(prediction.stress[0].cpu().numpy())
+        self._state = (structure.charge, structure.spin)

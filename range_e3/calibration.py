@@ -1,0 +1,116 @@
+"""The constants that a model takes from its training data rather than learns."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from data_lmdb import InputError, Structure, collate, find_pairs
+
+NEIGHBOUR_SAMPLE = 200  # structures; the mean only sets a scale
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """Python floats, so they stay float64 whatever the model is cast to."""
+
+    elements: Sequence[int]
+    """Atomic numbers, ascending."""
+    reference_energies: Sequence[float]
+    """One for each element, eV."""
+    binding_energies: Sequence[float] | None = None
+    """If the references are given isolated-atom energies: what an atom with neighbours adds on average, eV."""
+    state_energies: Sequence[float] = (0.0, 0.0, 0.0)
+    """Energy per unit of charge, charge² and multiplicity - 1, eV."""
+    energy_scale: float = 1.0
+    """The network's unit of energy, eV."""
+    mean_neighbours: float = 20.0
+    atom_range: Sequence[int] = (1, 1)
+    charge_range: Sequence[float] | None = None
+    spin_range: Sequence[float] | None = None
+    ignore_cell: bool = False
+    """How the training data was read, and so how `evaluate` reads by default."""
+    relative_to: Sequence[str] = ()
+
+
+def calibrate(
+    data: Sequence[Structure],
+    cutoff: float,
+    charge_input: bool | None = None,
+    spin_input: bool | None = None,
+    isolated_energies: Mapping[int, float] | None = None,
+) -> Calibration:
+    """One pass over the training data, in memory that does not grow with it."""
+    fit = _EnergyFit()
+    present = np.zeros(_EnergyFit.ELEMENTS, dtype=bool)
+    low, high = np.full(3, np.inf), np.full(3, -np.inf)
+    force_squares = force_count = 0.0
+    for structure in data:
+        present[structure.numbers] = True
+        extent = (len(structure.numbers), structure.charge, structure.spin)
+        low, high = np.minimum(low, extent), np.maximum(high, extent)
+        if structure.energy is not None:
+            fit.add(structure)
+        if structure.forces is not None:
+            force_squares += float(np.square(structure.forces).sum())
+            force_count += structure.forces.size
+    elements = np.flatnonzero(present).tolist()
+
+    if isolated_energies and (missing := sorted(set(elements) - set(isolated_energies))):
+        raise InputError(f"Isolated-atom energies are given, but not for atomic numbers {missing}. Give all or none.")
+    given = np.array([isolated_energies[z] if isolated_energies else 0.0 for z in elements])
+    charge_used, spin_used = (
+        flag is not False and high[k] > low[k] for k, flag in ((1, charge_input), (2, spin_input))
+    )
+    fitted, state_energies, spread = fit.solve(elements, given, [charge_used, charge_used, spin_used])
+
+    sample = [data[int(index)] for index in np.linspace(0, len(data) - 1, min(len(data), NEIGHBOUR_SAMPLE))]
+    pairs = sum(len(find_pairs(collate([structure]), cutoff)) for structure in sample)
+    return Calibration(
+        elements=elements,
+        reference_energies=(given if isolated_energies else fitted).tolist(),
+        binding_energies=fitted.tolist() if isolated_energies else None,
+        state_energies=state_energies.tolist(),
+        energy_scale=((force_squares / force_count) ** 0.5 if force_squares else spread) or 1.0,
+        mean_neighbours=max(1.0, 2 * pairs / sum(len(structure.numbers) for structure in sample)),
+        atom_range=(int(low[0]), int(high[0])),
+        charge_range=(float(low[1]), float(high[1])),
+        spin_range=(float(low[2]), float(high[2])),
+    )
+
+
+class _EnergyFit:
+    """Least squares of the energy per atom, streamed through QR: normal equations would cost totals half their digits.
+
+    A row holds the count of each element, then charge, charge², multiplicity - 1, and the energy.
+    """
+
+    ELEMENTS = 119
+
+    def __init__(self) -> None:
+        self.rows: list[np.ndarray] = [np.zeros(self.ELEMENTS + 4)]
+        self.count = 0
+
+    def add(self, structure: Structure) -> None:
+        tail = np.array([structure.charge, structure.charge**2, structure.spin - 1, structure.energy])
+        counts = np.bincount(structure.numbers, minlength=self.ELEMENTS)
+        self.rows.append(np.concatenate([counts, tail]) / len(structure.numbers))
+        self.count += 1
+        if len(self.rows) >= 4096:
+            self.rows = list(np.linalg.qr(np.array(self.rows), mode="r"))
+
+    def solve(
+        self, elements: Iterable[int], given: np.ndarray, states_used: Sequence[bool]
+    ) -> tuple[np.ndarray, np.ndarray, float]:
+        """Energies of the elements beyond `given`, those of the states, and the RMS of what is left per atom."""
+        rows = np.array(self.rows)
+        counts, states = rows[:, list(elements)], rows[:, self.ELEMENTS : -1] * np.array(states_used)
+        target = rows[:, -1] - counts @ given
+        # The minimum-norm solution, with states taking only what composition cannot explain.
+        inverse = np.linalg.pinv(counts, rcond=1e-10)
+        unexplained = states - counts @ (inverse @ states)
+        unexplained[:, np.linalg.norm(unexplained, axis=0) <= 1e-8 * np.linalg.norm(states, axis=0)] = 0
+        state_energies = np.linalg.pinv(unexplained, rcond=1e-8) @ (target - counts @ (inverse @ target))
+        target = target - states @ state_energies
+        fitted = inverse @ target
+        return fitted, state_energies, float(np.linalg.norm(target - counts @ fitted) / max(self.count, 1) ** 0.5)

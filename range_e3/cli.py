@@ -1,0 +1,130 @@
+"""The `range-e3` command. Results go to standard output, progress to standard error."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+
+from jsonargparse import ArgumentParser, Namespace
+
+from data_lmdb import InputError, ReadOptions, open_data, prepare, summarize
+from range_e3.demo import run_demo
+from range_e3.evaluation import error_table, evaluate
+from range_e3.inspection import describe_data, describe_model, model_facts
+from range_e3.model_file import load
+from range_e3.parsing import Parser, add_read_options, add_run_options, run_config
+from range_e3.training import TrainingDiverged, train
+from range_e3.training.run_folder import require_new_folder
+
+
+def _read_options(arguments: Namespace) -> ReadOptions:
+    given = {field.name: arguments[field.name] for field in fields(ReadOptions)}
+    return ReadOptions(**{name: value for name, value in given.items() if value is not None})
+
+
+def _demo(parser: ArgumentParser) -> Callable[[Namespace], None]:
+    """Train a local model and RANGE on a small built-in set, and compare them."""
+    parser.add_argument("--out", help="a new folder for the models and the plot (default: demo, demo-2, ...)")
+    parser.add_argument("--epochs", type=int, help="fewer than the recipe's, for a quick look")
+    return lambda arguments: print(run_demo(arguments.out, arguments.epochs))
+
+
+def _prepare(parser: ArgumentParser) -> Callable[[Namespace], None]:
+    """Convert data files to LMDB shards."""
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="extended xyz, sGDML npz or RuNNer files")
+    parser.add_argument("--out", required=True, help="a new folder for the shards")
+    add_read_options(parser)
+    return lambda arguments: print(describe_data(prepare(arguments.sources, arguments.out, _read_options(arguments))))
+
+
+def _inspect(parser: ArgumentParser) -> Callable[[Namespace], None]:
+    """Describe shards, a data file, a model file or a run folder."""
+    parser.add_argument("path", metavar="PATH")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, in eV and Å")
+    add_read_options(parser)
+
+    def run(arguments: Namespace) -> None:
+        path = Path(arguments.path)
+        if path.suffix == ".safetensors" or (path / "model.safetensors").is_file():
+            facts = model_facts(load(path))
+            print(json.dumps(facts) if arguments.json else describe_model(facts))
+        else:
+            summary = summarize(open_data(path, _read_options(arguments), require_labels=False))
+            print(json.dumps(asdict(summary)) if arguments.json else describe_data(summary))
+
+    return run
+
+
+def _train(parser: ArgumentParser) -> Callable[[Namespace], None]:
+    """Train a force field. Flags override the config file, wherever they stand."""
+    add_run_options(parser)
+    return lambda arguments: print(error_table(train(run_config(arguments))["errors"].items()))
+
+
+def _evaluate(parser: ArgumentParser) -> Callable[[Namespace], None]:
+    """Print a model's errors on labelled data."""
+    parser.add_argument("model", metavar="MODEL", help="a model file or a run folder")
+    parser.add_argument("data", metavar="DATA", help="shards or a data file")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, in eV and Å")
+    parser.add_argument(
+        "--group-by", metavar="KEY", help="a row for each value of a metadata key, atoms, charge or spin"
+    )
+    parser.add_argument("--out", help="a new folder for predictions.xyz, parity.png and errors.json")
+    parser.add_argument("--device", default="cpu", help="a torch device")
+    add_read_options(parser)
+
+    def run(arguments: Namespace) -> None:
+        out = require_new_folder(arguments.out) if arguments.out else None
+        model, options = load(arguments.model, device=arguments.device), _read_options(arguments)
+        for name in ("ignore_cell", "relative_to"):
+            if arguments[name] is None and (trained := getattr(model.calibration, name)):
+                logging.getLogger(__name__).info("Reading with %s=%s, as in training.", name, trained)
+                options = replace(options, **{name: trained})
+        metrics = evaluate(model, open_data(arguments.data, options), arguments.group_by, out, arguments.data)
+        if out:
+            (out / "errors.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
+        print(
+            json.dumps(metrics)
+            if arguments.json
+            else error_table([*metrics.get("groups", {}).items(), ("all", metrics)])
+        )
+
+    return run
+
+
+_COMMANDS = {"demo": _demo, "prepare": _prepare, "inspect": _inspect, "train": _train, "evaluate": _evaluate}
+
+
+@contextmanager
+def command_line() -> Iterator[None]:
+    """Progress on standard error, and one message instead of a traceback for what a user can mend."""
+    logger, handler = logging.getLogger("range_e3"), logging.StreamHandler(sys.stderr)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    except (InputError, TrainingDiverged, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        raise SystemExit(130) from None
+    finally:
+        logger.removeHandler(handler)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if not argv or argv[0] not in _COMMANDS:
+        listing = "\n".join(f"  {name:10}{command.__doc__}" for name, command in _COMMANDS.items())
+        usage = f"usage: range-e3 COMMAND [--help] ...\n\n{listing}"
+        if argv[:1] in (["-h"], ["--help"]):
+            return print(usage)
+        raise SystemExit(f"error: {argv[0]!r} is not a command.\n{usage}" if argv else usage)
+    parser = Parser(prog=f"range-e3 {argv[0]}", description=_COMMANDS[argv[0]].__doc__)
+    run = _COMMANDS[argv[0]](parser)
+    with command_line():
+        run(parser.parse_args(argv[1:]))

@@ -1,0 +1,110 @@
+"""A model's options. Each is a keyword of `build_model` and a `--model.` flag."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from data_lmdb import InputError
+
+BACKBONE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mace": {"channels": 128, "layers": 2, "hidden_degree": 1, "edge_degree": 3, "radial_widths": (64, 64, 64)},
+    "nequip": {"channels": 32, "layers": 4, "hidden_degree": 2, "edge_degree": 2, "radial_widths": (64, 64)},
+}
+SMOOTH_FEATURES = ("smooth_scores", "smooth_radius", "absolute_lengths", "encoded_values", "residual")
+
+
+def require_range(settings: object, **limits: tuple[float, float]) -> None:
+    for name, (low, high) in limits.items():
+        value = getattr(settings, name)
+        if value is not None and not low <= value <= high:
+            raise InputError(f"{name} is {value}, but must lie between {low} and {high}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The architecture."""
+
+    backbone: Literal["mace", "nequip"] = "mace"
+    """The local network."""
+    cutoff: float = 5.0
+    """Reach of one layer, in Å."""
+    channels: int | None = None
+    """Channels of each irrep (MACE 128, NequIP 32)."""
+    layers: int | None = None
+    """Rounds of messages (MACE 2, NequIP 4)."""
+    hidden_degree: int | None = None
+    """Highest degree of an atom's features (MACE 1, NequIP 2)."""
+    edge_degree: int | None = None
+    """Highest degree of the spherical harmonics (MACE 3, NequIP 2)."""
+    correlation: int = 3
+    """MACE only: most factors in a product of the atomic basis."""
+    parity: bool = False
+    """NequIP only: carry each degree in both parities. The energy is invariant under inversion either way."""
+    radial_functions: int = 8
+    """Bessel functions of a pair's distance."""
+    radial_widths: tuple[int, ...] | None = None
+    """Hidden layers of the radial network (MACE 64, 64, 64; NequIP 64, 64)."""
+    zbl: bool = False
+    """Add screened nuclear repulsion at short distances."""
+    charge_input: bool | None = None
+    """Give the model each structure's total charge (default: if it varies in the training data)."""
+    spin_input: bool | None = None
+    """Give the model each structure's spin multiplicity (default: if it varies in the training data)."""
+
+    long_range: Literal["range", "none"] = "range"
+    """What connects atoms beyond the cutoff."""
+    range_variant: Literal["smooth", "paper"] = "smooth"
+    """The published block, or ours with continuous forces. It sets the defaults of the last five options."""
+    masters: int = 2
+    """Master nodes in each structure."""
+    heads: int = 4
+    """Attention heads; must divide master_channels."""
+    master_channels: int = 64
+    """Scalar channels of a master."""
+    range_layers: tuple[int, ...] | None = None
+    """Layers that a block follows, counted from 0 (default: all)."""
+    encoding: bool = True
+    """Tell the attention how far each atom is from the centroid."""
+    size_gate: bool = True
+    """Weight all masters but the first by a learned function of the number of atoms."""
+    self_loop: bool = True
+    """Let an atom attend to itself beside the masters."""
+    smooth_scores: bool | None = None
+    """SiLU in the attention scores, in place of LeakyReLU."""
+    smooth_radius: bool | None = None
+    """Scale the encoding by the radius of gyration, in place of the largest distance."""
+    absolute_lengths: bool | None = None
+    """Add the inverse radius of gyration and its square to the encoding."""
+    encoded_values: bool | None = None
+    """Let the encoding enter the values as well as the scores."""
+    residual: bool | None = None
+    """Add to the features of atoms and masters, in place of replacing them."""
+
+    def __post_init__(self) -> None:
+        choices = {
+            "backbone": tuple(BACKBONE_DEFAULTS),
+            "long_range": ("range", "none"),
+            "range_variant": ("smooth", "paper"),
+        }
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise InputError(f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(allowed)}.")
+        require_range(self, cutoff=(0.5, 100), channels=(1, 4096), layers=(1, 32), radial_functions=(1, 256))
+        require_range(self, hidden_degree=(0, 3), edge_degree=(0, 3), correlation=(1, 3))
+        require_range(self, masters=(1, 64), heads=(1, 64), master_channels=(2, 4096))
+        for name in ("radial_widths", "range_layers"):  # lists arrive from JSON and from callers
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, tuple(getattr(self, name)))
+        if not all(1 <= width <= 4096 for width in self.radial_widths or ()):
+            raise InputError(f"radial_widths is {self.radial_widths}, but each must lie between 1 and 4096.")
+        if self.master_channels % self.heads:
+            raise InputError(f"{self.heads} heads do not divide {self.master_channels} master_channels; change either.")
+        layers = self.layers or BACKBONE_DEFAULTS[self.backbone]["layers"]
+        if self.range_layers is not None and not (self.range_layers and set(self.range_layers) <= set(range(layers))):
+            raise InputError(f"range_layers is {list(self.range_layers)}, but must name layers from 0 to {layers - 1}.")
+
+    def completed(self, **defaults: Any) -> "ModelConfig":
+        """With every open option filled in. Model files store this, so that they outlive a change of defaults."""
+        defaults = {"charge_input": False, "spin_input": False} | BACKBONE_DEFAULTS[self.backbone] | defaults
+        defaults |= dict.fromkeys(SMOOTH_FEATURES, self.range_variant == "smooth")
+        defaults["range_layers"] = tuple(range(self.layers or defaults["layers"]))
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})

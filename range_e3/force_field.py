@@ -1,0 +1,131 @@
+"""A backbone and a long-range block, joined into energies, forces and stress."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from ase.data import chemical_symbols
+from torch import Tensor, nn
+
+from backbones import Backbone, Edges
+from backbones.kernels.geometry import envelope
+from data_lmdb import Batch, InputError, Structure, find_pairs
+from range_e3.calibration import Calibration
+from range_e3.config import ModelConfig
+from range_e3.long_range import LongRange
+from range_e3.zbl import zbl_energy
+
+
+class Prediction(NamedTuple):
+    """Always float64."""
+
+    energy: Tensor  # [structures] eV
+    forces: Tensor  # [atoms, 3] eV/Å
+    stress: Tensor | None  # [structures, 3, 3] eV/Å³, ASE's sign; zero where the cell has no volume
+
+
+class ForceField(nn.Module):
+    def __init__(
+        self, config: ModelConfig, calibration: Calibration, backbone: Backbone, long_range: LongRange
+    ) -> None:
+        super().__init__()
+        self.config, self.calibration = config, calibration
+        self.backbone, self.long_range = backbone, long_range
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def forward(self, batch: Batch, stress: bool = False) -> Prediction:
+        """In training mode, the results can be differentiated with respect to the weights."""
+        with torch.enable_grad():
+            positions = batch.positions.detach().requires_grad_()
+            variables, moved = [positions], replace(batch, positions=positions)
+            if stress:
+                strain = torch.zeros_like(batch.cell, requires_grad=True)
+                variables.append(strain)
+                symmetric = (strain + strain.mT) / 2
+                shifts = (positions[:, None] @ symmetric[batch.structure])[:, 0]
+                moved = replace(batch, positions=positions + shifts, cell=batch.cell + batch.cell @ symmetric)
+            energy = self.energy(moved)
+            gradients = torch.autograd.grad(energy.sum(), variables, create_graph=self.training, materialize_grads=True)
+        volume = torch.linalg.det(batch.cell).abs()[:, None, None] if stress else None
+        return Prediction(
+            energy if self.training else energy.detach(),
+            -gradients[0],
+            None if volume is None else gradients[1] / torch.where(volume > 0, volume, torch.inf),
+        )
+
+    def energy(self, batch: Batch) -> Tensor:  # [structures] eV, float64
+        species, edges = self._species(batch.numbers), self._edges(batch)
+        used = [k for k, flag in enumerate((self.config.charge_input, self.config.spin_input)) if flag]
+        conditions = torch.stack([batch.charge, batch.spin - 1], dim=1)[:, used].to(edges.vectors.dtype)
+
+        features, context = self.backbone.embed(species, edges, conditions[batch.structure])
+        state = self.long_range.start(batch, features)
+        learned = edges.vectors.new_zeros(len(species))
+        for layer in range(self.backbone.num_layers):
+            local = self.backbone.interact(layer, features, context)
+            features, state = self.long_range.exchange(layer, features, local, state)
+            learned = learned + self.backbone.readout(layer, features)  # after the exchange, so the last block counts
+        return self._total(batch, species, edges, learned)
+
+    def check(self, structure: Structure, source: str) -> None:
+        """Refuse a structure that this model would get wrong without noticing. `source` names it in the message."""
+        self._check_elements(structure.numbers.tolist(), source)
+        for name, value, default, used, trained in (
+            ("charge", structure.charge, 0, self.config.charge_input, self.calibration.charge_range),
+            ("spin", structure.spin, 1, self.config.spin_input, self.calibration.spin_range),
+        ):
+            if trained and not used and value != default and not trained[0] - 1e-3 <= value <= trained[1] + 1e-3:
+                raise InputError(
+                    f"{source} has {name} {value:g}, but this model has no {name} input and was trained on "
+                    f"{name} {' to '.join(f'{end:g}' for end in sorted(set(trained)))}. Train on data that includes it."
+                )
+
+    def _check_elements(self, numbers: Iterable[int], source: str) -> None:
+        if unknown := sorted(set(numbers) - set(self.calibration.elements)):
+            found, known = (", ".join(chemical_symbols[z] for z in zs) for zs in (unknown, self.calibration.elements))
+            raise InputError(
+                f"{source} contains {found}, but this model knows {known} only. Train on data that includes {found}."
+            )
+
+    def _species(self, numbers: Tensor) -> Tensor:  # [atoms]
+        known, species = (numbers[:, None] == numbers.new_tensor(self.calibration.elements)).max(dim=1)
+        if not known.all():
+            self._check_elements(numbers.tolist(), "The batch")
+        return species
+
+    def _edges(self, batch: Batch) -> Edges:
+        pairs = find_pairs(batch, self.config.cutoff) if batch.pairs is None else batch.pairs
+        # Differences are taken in float64, so a float32 model loses nothing far from the origin.
+        vectors = batch.positions.index_select(0, pairs.second) - batch.positions.index_select(0, pairs.first)
+        if batch.pbc.any():
+            vectors = vectors + (pairs.shift[:, :, None] * batch.cell[batch.structure[pairs.first]]).sum(1)
+        return Edges(pairs.first, pairs.second, vectors.to(self.dtype))
+
+    def _total(self, batch: Batch, species: Tensor, edges: Edges, learned: Tensor) -> Tensor:
+        """Add the fitted and the fixed terms to the network's energies [atoms], in float64."""
+        calibration = self.calibration
+        atomic = learned.double() * calibration.energy_scale
+        if calibration.binding_energies is not None:
+            atomic = (atomic + atomic.new_tensor(calibration.binding_energies)[species]) * self._bound(edges, species)
+        if self.config.zbl:
+            atomic = atomic + zbl_energy(batch.numbers, edges, self.config.cutoff)
+        atomic = atomic + atomic.new_tensor(calibration.reference_energies)[species]
+        linear, quadratic, per_spin = calibration.state_energies
+        of_state = batch.charge * (linear + quadratic * batch.charge) + per_spin * (batch.spin - 1)
+        return of_state.index_add(0, batch.structure, atomic)
+
+    def _bound(self, edges: Edges, species: Tensor) -> Tensor:  # [atoms]
+        """0 for an atom alone, rising smoothly to exactly 1 once one neighbour is within 2/3 of the cutoff."""
+        nearness = envelope(torch.relu(1 - edges.vectors.norm(dim=-1) / self.config.cutoff), 6)
+        count = (
+            nearness.new_zeros(len(species)).index_add(0, edges.first, nearness).index_add(0, edges.second, nearness)
+        )
+        return 1 - envelope(torch.relu(1 - 2 * count), 3)

@@ -1,0 +1,31 @@
+"""What a force field asks of a long-range block."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+
+from backbones import Features, LayerOutput
+from data_lmdb import Batch
+
+
+class LongRange(nn.Module, ABC):
+    @abstractmethod
+    def start(self, batch: Batch, features: Features) -> Any:
+        """The state that is carried from layer to layer."""
+
+    @abstractmethod
+    def exchange(self, layer: int, features: Features, local: LayerOutput, state: Any) -> tuple[Features, Any]:
+        """The features after `layer`, from its input `features` and its `local` output."""
+
+    def penalty(self) -> Tensor | float:
+        """A term for the loss."""
+        return 0.0
+
+
+class NoLongRange(LongRange):
+    def start(self, batch: Batch, features: Features) -> None:
+        return None
+
+    def exchange(self, layer: int, features: Features, local: LayerOutput, state: None) -> tuple[Features, None]:
+        return local.features, state

@@ -1,0 +1,65 @@
+"""Model files: safetensors weights, with everything else as JSON in the header."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+
+from data_lmdb import InputError
+from range_e3.build import assemble
+from range_e3.calibration import Calibration
+from range_e3.config import ModelConfig
+from range_e3.force_field import ForceField
+
+FORMAT_VERSION = 1
+_HEADER_KEY = "range_e3"
+
+
+def save(model: ForceField, path: str | Path) -> None:
+    header = {
+        "format_version": FORMAT_VERSION,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "config": asdict(model.config),
+        "calibration": asdict(model.calibration),
+    }
+    weights = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    # Written aside and renamed, so that a kill or a full disk leaves the previous file whole.
+    partial = Path(f"{path}.partial")
+    with partial.open("wb") as file:
+        file.write(safetensors.torch.save(weights, {_HEADER_KEY: json.dumps(header)}))
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def load(path: str | Path, dtype: str | None = None, device: str = "cpu", fused: bool = True) -> ForceField:
+    """The model in a file, or the best model of a run folder, in evaluation mode. By default it keeps its dtype."""
+    path = Path(path, "model.safetensors") if Path(path).is_dir() else Path(path)
+    if not path.is_file():
+        raise InputError(f"There is no model file at {path}. `range-e3 train --out DIR` writes DIR/model.safetensors.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            header = json.loads((file.metadata() or {})[_HEADER_KEY])
+        weights = safetensors.torch.load(path.read_bytes())
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is damaged or is not a range-e3 model file ({error}).") from None
+    newer = "it was written by a newer range-e3. Upgrade to open it."
+    if header["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {header['format_version']}, not {FORMAT_VERSION}: {newer}")
+    if unknown := sorted(set(header["config"]) - set(asdict(ModelConfig()))):
+        raise InputError(f"{path} has the unknown options {', '.join(unknown)}: {newer}")
+    config, calibration = ModelConfig(**header["config"]), Calibration(**header["calibration"])
+    model = assemble(config, calibration, dtype or header["dtype"], fused=fused)
+    model.load_state_dict(weights)
+    return model.to(usable_device(device))
+
+
+def usable_device(name: str) -> torch.device:
+    try:
+        return torch.zeros(1, dtype=torch.float64, device=name).device
+    except (RuntimeError, AssertionError, TypeError) as error:  # torch's word for it depends on how it was built
+        raise InputError(f"The device {name!r} cannot be used ({str(error).splitlines()[0]}). Try cpu.") from None

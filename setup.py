@@ -1,0 +1,36 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+PACKAGES = ["range_e3", "backbones", "data_lmdb"]
+
+setup(
+    name="range-e3",
+    version="0.1.0",
+    description="Machine-learned force fields with long-range reach: RANGE master nodes on e3nn backbones",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=[*PACKAGES, *(f"{name}.*" for name in PACKAGES)]),
+    package_data={"backbones.kernels": ["runtime.h"], "range_e3.demo": ["*.xyz"]},
+    install_requires=[
+        "ase>=3.24",
+        "e3nn>=0.6,<0.7",
+        "jsonargparse[signatures]>=4.40,<5",
+        "lmdb>=2",
+        "matplotlib>=3.8",
+        "numpy>=2",
+        "pyyaml>=6",
+        "safetensors>=0.4",
+        "scipy>=1.13",
+        "torch>=2.11",
+        "tqdm>=4.66",
+        "vesin>=0.7,<0.8",
+    ],
+    extras_require={
+        "cluster": ["torch-cluster>=1.6.3"],
+        "xtb": ["tblite>=0.4"],
+        "dev": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML"],
+    },
+    entry_points={"console_scripts": ["range-e3 = range_e3.cli:main"]},
+)
