@@ -55,6 +55,7 @@ class Mace(Backbone):
         self.layers, self.readouts = nn.ModuleList(), nn.ModuleList()
         self.layer_irreps, self.environment_irreps = [], []
         sources, widths = [SCALAR], [radial_functions, *radial_widths]
+        hidden_degree = min(hidden_degree, 2 * edge_degree)  # no higher degree can couple back into the basis
         for layer in range(layers):
             last = layer == layers - 1
             contraction = SymmetricContraction(

@@ -1,6 +1,7 @@
 """A model as an ASE calculator."""
 
 import copy
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from ase import Atoms
 from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from data_lmdb import Structure, collate
+from data_lmdb import InputError, Structure, collate
 from range_e3.force_field import ForceField
 from range_e3.model_file import load
 
@@ -28,7 +29,7 @@ class Calculator(calculator.Calculator):
             raise TypeError(f"{', '.join(options)} can be set only when the model is given as a path.")
         model = copy.deepcopy(model) if isinstance(model, ForceField) else load(model, **options)
         self.model = model.eval().requires_grad_(False)
-        self._state: tuple[float, float] | None = None
+        self._state: tuple[float, float] | None = None  # charge and spin of the results
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         # ASE does not watch `info`, and would hand back the result of the previous charge or spin.
@@ -43,6 +44,7 @@ class Calculator(calculator.Calculator):
         system_changes: Sequence[str] = calculator.all_changes,
     ) -> None:
         super().calculate(atoms, properties, system_changes)
+        self.results, self._state = {}, None  # a refusal below must not leave the last structure's results
         assert self.atoms is not None
         structure = Structure.from_atoms(self.atoms)
         self.model.check(structure, "The structure")
@@ -53,6 +55,8 @@ class Calculator(calculator.Calculator):
         with_stress = has_volume and ("stress" in properties or bool(structure.pbc.any()))
         prediction = self.model(collate([structure]).to(self.model.device), stress=with_stress)
         energy = prediction.energy.item()
+        if not math.isfinite(energy + prediction.forces.sum().item()):
+            raise InputError("The energy or a force is not finite. Check that no two atoms are in the same place.")
         self.results = {"energy": energy, "free_energy": energy, "forces": prediction.forces.cpu().numpy()}
         if prediction.stress is not None:
             self.results["stress"] = full_3x3_to_voigt_6_stress(prediction.stress[0].cpu().numpy())

@@ -2,6 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+
+import range_e3
+from range_e3.cli import main
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +15,36 @@ def shared():
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up("the reference data in ../shared is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def build():
+    """A small float64 model whose weights are perturbed, so that no block is idle."""
+
+    def build(elements=(1, 6, 8), dtype="float64", **options):
+        small = {"cutoff": 3.0, "channels": 4, "layers": 2, "edge_degree": 2, "radial_widths": (8,)}
+        small |= {"masters": 2, "heads": 2, "master_channels": 8}
+        model = range_e3.build_model(elements, dtype=dtype, **small | options)
+        generator = torch.Generator().manual_seed(1)
+        with torch.no_grad():
+            for name, weight in model.named_parameters():
+                noise = torch.randn(weight.shape, generator=generator, dtype=torch.float64)
+                weight += (0.05 if "gate.p" in name else 0.5) * noise.to(weight.dtype)
+        return model
+
+    return build
+
+
+@pytest.fixture
+def run(capsys):
+    """Run the command line in this process; returns exit status, standard output and standard error."""
+
+    def run(*words):
+        capsys.readouterr()
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        return status or 0, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint cluster
+
+demo: $(INSTALLED)
+	$(BIN)/range-e3 demo
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# torch-cluster ships as source, and must be built against the torch that is installed. This takes some minutes.
+cluster: $(INSTALLED)
+	$(BIN)/python -m pip install --constraint constraints.txt --upgrade setuptools wheel
+	$(BIN)/python -m pip install --constraint constraints.txt --no-build-isolation torch-cluster
+
+$(INSTALLED): setup.py constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@

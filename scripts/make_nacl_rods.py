@@ -1,0 +1,82 @@
+"""Generate the demo's data: NaCl rods labelled with GFN2-xTB. Needs the extra [xtb].
+
+A rod is a 2×2×4 block of rock salt with charge +1, as Na8Cl8+, or as Na9Cl8+ with one more sodium on an end. That
+atom decides whether the rod lacks an electron, which changes the bonds at the other end, 10 Å away.
+"""
+
+import argparse
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+import ase.io
+import numpy as np
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.constraints import FixAtoms
+from ase.optimize import BFGS
+from tblite.ase import TBLite
+
+BOND = 2.6  # Å
+RATTLE = 0.12  # Å
+ELECTRONIC_TEMPERATURE = 1000.0  # K; the hole of Na8Cl8+ is shared by near-degenerate levels
+SCAN = np.linspace(-0.4, 0.5, 19)  # Å
+
+
+def xtb(charge: int = 1) -> TBLite:
+    return TBLite(method="GFN2-xTB", charge=charge, electronic_temperature=ELECTRONIC_TEMPERATURE, verbosity=0)
+
+
+def relaxed(atoms: Atoms, charge: int, fixed: int = 0) -> Atoms:
+    atoms = Atoms(atoms.numbers, atoms.positions, constraint=FixAtoms(range(fixed)), calculator=xtb(charge))
+    BFGS(atoms, logfile=None).run(fmax=0.01, steps=300)
+    return Atoms(atoms.numbers, atoms.positions)
+
+
+def both_rods() -> list[Atoms]:
+    """The long axis is z. Atom 0 is a sodium on the low end; the extra one caps the high end.
+
+    Both share the geometry of the neutral block. Relaxed apart, their shapes would give away which is which.
+    """
+    sites = [(x, y, z) for z, x, y in product(range(4), range(2), range(2))]
+    block = relaxed(Atoms(["Cl" if sum(site) % 2 else "Na" for site in sites], BOND * np.array(sites)), charge=0)
+    return [block, relaxed(block + Atoms("Na", [BOND * np.array([0.5, 0.5, 3.7])]), charge=1, fixed=len(block))]
+
+
+def labelled(rod: Atoms, positions: np.ndarray, **info: float) -> Atoms:
+    name = f"Na{rod.symbols.count('Na')}Cl8+"
+    atoms = Atoms(rod.numbers, positions.round(5), info={"rod": name, "charge": 1, "labels": "GFN2-xTB", **info})
+    atoms.calc = xtb()
+    energy, forces = atoms.get_potential_energy(), atoms.get_forces()
+    atoms.calc = SinglePointCalculator(atoms, energy=round(energy, 6), forces=forces.round(6))
+    return atoms
+
+
+def scan(rod: Atoms) -> Iterator[Atoms]:
+    """Pull the sodium on the far end out along the axis."""
+    for displacement in SCAN:
+        positions = rod.positions.copy()
+        positions[0, 2] -= displacement
+        yield labelled(rod, positions, displacement=round(float(displacement), 3))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True, help="folder for rods.xyz and scan.xyz")
+    parser.add_argument("--structures", type=int, default=400)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+
+    generator = np.random.default_rng(arguments.seed)
+    rods = both_rods()
+    rattled = [
+        labelled(rod, rod.positions + generator.normal(scale=RATTLE, size=(len(rod), 3)))
+        for rod in (rods[index % 2] for index in range(arguments.structures))
+    ]
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    ase.io.write(arguments.out / "rods.xyz", rattled)
+    ase.io.write(arguments.out / "scan.xyz", [atoms for rod in rods for atoms in scan(rod)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""The loss, the optimiser and one training step."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from ase.build import molecule
+
+from data_lmdb import Structure, collate
+from range_e3 import Prediction
+from range_e3.evaluation import Errors
+from range_e3.training import TrainConfig
+from range_e3.training.loop import Trainer
+from range_e3.training.loss import batch_mean_squares, weighted_loss
+from range_e3.training.soap import Soap
+
+
+def test_loss_and_metrics_share_one_mask_for_each_label():
+    dimer = {"numbers": [1, 1], "positions": np.eye(2, 3)}
+    batch = collate(
+        [
+            Structure(**dimer, energy=4.0),
+            Structure(**dimer, forces=np.full((2, 3), 0.5)),
+            Structure(**dimer, energy=-1.0, stress=np.full((3, 3), 1.25)),
+        ]
+    )
+    prediction = Prediction(torch.ones(3).double(), torch.ones(6, 3).double(), torch.ones(3, 3, 3).double())
+    errors = Errors()
+    errors.add(prediction, batch)
+    expected = {"structures": 3, "with_energy": 2, "with_forces": 1, "with_stress": 1}
+    expected |= {"energy_mae": 2.5, "energy_rmse": 6.5**0.5, "energy_mae_per_atom": 1.25}
+    expected |= {"energy_rmse_per_atom": 1.625**0.5, "forces_mae": 0.5, "forces_rmse": 0.5}
+    assert errors.metrics() == pytest.approx(expected | {"stress_mae": 0.25, "stress_rmse": 0.25})
+
+    config = TrainConfig(energy_weight=8, forces_weight=4, stress_weight=32)
+    for mean_squares in (batch_mean_squares(prediction, batch), errors.mean_squares()):
+        assert float(weighted_loss(mean_squares, config, energy_scale=2)) == pytest.approx((13 + 1 + 2) ** 0.5 / 2)
+
+
+def test_soap_is_adam_on_vectors():
+    gradients = torch.randn(30, 7, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    ours, theirs = (torch.zeros(7, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    optimizers = [Soap([ours], 0.1), torch.optim.Adam([theirs], 0.1, betas=(0.95, 0.99), eps=1e-10)]
+    for gradient in gradients:
+        ours.grad, theirs.grad = gradient.clone(), gradient.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-7)
+
+
+def test_soap_finds_the_axes_of_correlated_inputs_and_outruns_adam():
+    generator = torch.Generator().manual_seed(0)
+    axes = torch.linalg.qr(torch.randn(9, 9, generator=generator)).Q
+    inputs = torch.randn(400, 32, 9, generator=generator) * torch.logspace(0, -2, 9) @ axes.T
+    target = torch.randn(2, 9, 6, generator=generator)
+
+    def fit(kind):
+        weights = [torch.zeros(9, 6, requires_grad=True) for _ in target]
+        optimizer = kind(weights, 0.1)
+        for step, batch in enumerate(inputs):
+            optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / len(inputs))
+            optimizer.zero_grad()
+            (batch @ (torch.stack(weights) - target)).square().mean().backward()
+            optimizer.step()
+        return (torch.stack(weights) - target).norm() / target.norm(), optimizer.state[weights[0]]
+
+    (soap, state), (adam, _) = fit(Soap), fit(torch.optim.Adam)
+    assert soap < 0.2 * adam
+    assert (state["rows_basis"][:, :, 0] @ axes[:, 0]).abs().min() > 0.9
+
+
+@pytest.fixture
+def batch():
+    return collate([replace(Structure.from_atoms(molecule("H2O")), energy=3.0, forces=np.eye(3))])
+
+
+def test_a_step_clips_averages_and_follows_the_schedule(build, batch):
+    model = build()
+    trainer = Trainer(model, TrainConfig(learning_rate=0.8, warmup=0.2, clip=1e-3, average_decay=0.05), total_steps=10)
+    before = torch.nn.utils.parameters_to_vector(model.parameters())
+    trainer.step(batch)
+    after, average = (torch.nn.utils.parameters_to_vector(each.parameters()) for each in (model, trainer.average))
+    torch.testing.assert_close(average, 0.05 * before + 0.95 * after)
+    assert torch.nn.utils.get_total_norm([w.grad for w in model.parameters()]).item() == pytest.approx(1e-3, rel=1e-3)
+    rates = []
+    for trainer.steps in range(10):
+        rates.append(trainer.learning_rate)
+    assert rates == pytest.approx([0.4, 0.8, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1])
+
+
+def test_the_penalty_pulls_on_the_gate_alone(build, batch):
+    models = [build(), build()]
+    for model, penalty in zip(models, (0.0, 0.25), strict=True):
+        Trainer(model, TrainConfig(gate_penalty=penalty, clip=1e9), total_steps=1).step(batch)
+    free, pulled = ({name: weight.grad for name, weight in model.named_parameters()} for model in models)
+    assert (pulled.pop("long_range.gate.p1") - free["long_range.gate.p1"]).item() == pytest.approx(0.25)
+    assert all(torch.equal(gradient, free[name]) for name, gradient in pulled.items())
