@@ -28,10 +28,14 @@ class Linear(nn.Module):
 class IrrepsLinear(nn.Module):
     """Mixes channels within each irrep that both sides have."""
 
-    def __init__(self, inputs: Mapping[Irrep, int], outputs: Mapping[Irrep, int], gain: float = 1.0) -> None:
+    def __init__(
+        self, inputs: Mapping[Irrep, int], outputs: Mapping[Irrep, int], gain: float = 1.0, start: float = 1.0
+    ) -> None:
         super().__init__()
         self.irreps = [irrep for irrep in outputs if irrep in inputs]
-        self.maps = nn.ModuleDict({str(irrep): Linear(inputs[irrep], outputs[irrep], gain) for irrep in self.irreps})
+        self.maps = nn.ModuleDict(
+            {str(irrep): Linear(inputs[irrep], outputs[irrep], gain, start) for irrep in self.irreps}
+        )
 
     def forward(self, features: Features) -> Features:
         return {irrep: linear(features[irrep]) for irrep, linear in zip(self.irreps, self.maps.values(), strict=True)}

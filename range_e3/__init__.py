@@ -5,5 +5,6 @@ from range_e3.calculator import Calculator
 from range_e3.config import ModelConfig
 from range_e3.force_field import ForceField, Prediction
 from range_e3.model_file import load, save
+from range_e3.warm_start import attach_masters
 
-__all__ = ["Calculator", "ForceField", "ModelConfig", "Prediction", "build_model", "load", "save"]
+__all__ = ["Calculator", "ForceField", "ModelConfig", "Prediction", "attach_masters", "build_model", "load", "save"]

@@ -51,7 +51,7 @@ def assemble(
         )
         long_range: LongRange = NoLongRange()
         if config.long_range == "range":
-            long_range = Range(config, backbone.layer_irreps, backbone.environment_irreps, calibration.atom_range)
+            long_range = Range(config, backbone.layer_irreps, backbone.environment_irreps, calibration)
     model = ForceField(config, calibration, backbone, long_range).to(getattr(torch, dtype)).eval()
     set_fused(model, fused)
     return model

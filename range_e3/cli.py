@@ -5,24 +5,19 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from data_lmdb import InputError, ReadOptions, open_data, prepare, summarize
+from data_lmdb import InputError, open_data, prepare, summarize
 from range_e3.demo import run_demo
 from range_e3.evaluation import error_table, evaluate
 from range_e3.inspection import describe_data, describe_model, model_facts
 from range_e3.model_file import load
-from range_e3.parsing import Parser, add_read_options, add_run_options, run_config
+from range_e3.parsing import Parser, add_read_options, add_run_options, read_options, run_config
 from range_e3.training import TrainingDiverged, train
 from range_e3.training.run_folder import require_new_folder
-
-
-def _read_options(arguments: Namespace) -> ReadOptions:
-    given = {field.name: arguments[field.name] for field in fields(ReadOptions)}
-    return ReadOptions(**{name: value for name, value in given.items() if value is not None})
 
 
 def _demo(parser: ArgumentParser) -> Callable[[Namespace], None]:
@@ -37,7 +32,7 @@ def _prepare(parser: ArgumentParser) -> Callable[[Namespace], None]:
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="extended xyz, sGDML npz or RuNNer files")
     parser.add_argument("--out", required=True, help="a new folder for the shards")
     add_read_options(parser)
-    return lambda arguments: print(describe_data(prepare(arguments.sources, arguments.out, _read_options(arguments))))
+    return lambda arguments: print(describe_data(prepare(arguments.sources, arguments.out, read_options(arguments))))
 
 
 def _inspect(parser: ArgumentParser) -> Callable[[Namespace], None]:
@@ -52,7 +47,7 @@ def _inspect(parser: ArgumentParser) -> Callable[[Namespace], None]:
             facts = model_facts(load(path))
             print(json.dumps(facts) if arguments.json else describe_model(facts))
         else:
-            summary = summarize(open_data(path, _read_options(arguments), require_labels=False))
+            summary = summarize(open_data(path, read_options(arguments), require_labels=False))
             print(json.dumps(asdict(summary)) if arguments.json else describe_data(summary))
 
     return run
@@ -78,7 +73,7 @@ def _evaluate(parser: ArgumentParser) -> Callable[[Namespace], None]:
 
     def run(arguments: Namespace) -> None:
         out = require_new_folder(arguments.out) if arguments.out else None
-        model, options = load(arguments.model, device=arguments.device), _read_options(arguments)
+        model, options = load(arguments.model, device=arguments.device), read_options(arguments)
         for name in ("ignore_cell", "relative_to"):
             if arguments[name] is None and (trained := getattr(model.calibration, name)):
                 logging.getLogger(__name__).info("Reading with %s=%s, as in training.", name, trained)

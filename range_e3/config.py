@@ -20,8 +20,8 @@ def require_range(settings: object, **limits: tuple[float, float]) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    """The architecture."""
+class BackboneConfig:
+    """The options that a local model has too."""
 
     backbone: Literal["mace", "nequip"] = "mace"
     """The local network."""
@@ -50,6 +50,11 @@ class ModelConfig:
     spin_input: bool | None = None
     """Give the model each structure's spin multiplicity (default: if it varies in the training data)."""
 
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(BackboneConfig):
+    """The architecture."""
+
     long_range: Literal["range", "none"] = "range"
     """What connects atoms beyond the cutoff."""
     range_variant: Literal["smooth", "paper"] = "smooth"
@@ -60,6 +65,16 @@ class ModelConfig:
     """Attention heads; must divide master_channels."""
     master_channels: int = 64
     """Scalar channels of a master."""
+    master_degree: int = 0
+    """Highest rotation order that a master carries; 0 gives invariant masters."""
+    tensor_channels: int = 16
+    """A master's channels of each degree from 1 up; a multiple of heads."""
+    solid_harmonics: bool = False
+    """Add the solid harmonics of an atom's offset from the centroid to the tensors that it sends and probes with."""
+    tensor_write_back: bool = True
+    """Add the masters' tensors to those of the atoms, where a layer's output has any."""
+    periodic_encoding: bool = False
+    """Also encode an atom's place inside a periodic cell. A supercell then no longer has a multiple of the energy."""
     range_layers: tuple[int, ...] | None = None
     """Layers that a block follows, counted from 0 (default: all)."""
     encoding: bool = True
@@ -91,6 +106,7 @@ class ModelConfig:
         require_range(self, cutoff=(0.5, 100), channels=(1, 4096), layers=(1, 32), radial_functions=(1, 256))
         require_range(self, hidden_degree=(0, 3), edge_degree=(0, 3), correlation=(1, 3))
         require_range(self, masters=(1, 64), heads=(1, 64), master_channels=(2, 4096))
+        require_range(self, master_degree=(0, 3), tensor_channels=(1, 4096))
         for name in ("radial_widths", "range_layers"):  # lists arrive from JSON and from callers
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(getattr(self, name)))
@@ -98,6 +114,8 @@ class ModelConfig:
             raise InputError(f"radial_widths is {self.radial_widths}, but each must lie between 1 and 4096.")
         if self.master_channels % self.heads:
             raise InputError(f"{self.heads} heads do not divide {self.master_channels} master_channels; change either.")
+        if self.master_degree and self.tensor_channels % self.heads:
+            raise InputError(f"{self.heads} heads do not divide {self.tensor_channels} tensor_channels; change either.")
         layers = self.layers or BACKBONE_DEFAULTS[self.backbone]["layers"]
         if self.range_layers is not None and not (self.range_layers and set(self.range_layers) <= set(range(layers))):
             raise InputError(f"range_layers is {list(self.range_layers)}, but must name layers from 0 to {layers - 1}.")

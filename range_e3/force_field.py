@@ -67,7 +67,7 @@ class ForceField(nn.Module):
         conditions = torch.stack([batch.charge, batch.spin - 1], dim=1)[:, used].to(edges.vectors.dtype)
 
         features, context = self.backbone.embed(species, edges, conditions[batch.structure])
-        state = self.long_range.start(batch, features)
+        state = self.long_range.start(batch, edges, features)
         learned = edges.vectors.new_zeros(len(species))
         for layer in range(self.backbone.num_layers):
             local = self.backbone.interact(layer, features, context)

@@ -50,6 +50,11 @@ def add_read_options(parser: ArgumentParser) -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", help=helps[name], **special.get(name, {}))
 
 
+def read_options(arguments: Namespace) -> ReadOptions:
+    given = {field.name: arguments[field.name] for field in fields(ReadOptions)}
+    return ReadOptions(**{name: value for name, value in given.items() if value is not None})
+
+
 def add_run_options(parser: ArgumentParser) -> None:
     parser.add_argument("--config", action="config", help="a YAML file of the options below")
     parser.add_class_arguments(RunConfig)

@@ -1,5 +1,6 @@
 """Tables for people. Names in them come from users' files, and stay plain text."""
 
+import re
 from collections.abc import Sequence
 
 
@@ -15,3 +16,38 @@ def text_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
     )
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    lines = [[re.sub(r"([\\`*_\[\]<>|&~$!@:])", r"\\\1", printable(cell)) for cell in row] for row in rows]
+    lines.insert(1, ["---", *["---:"] * (len(rows[0]) - 1)])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+_LATEX = {letter: "\\" + letter for letter in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after a row's end, a bare [ or * would be read as its argument
+    "*": "{*}",
+    "±": r"$\pm$",
+    "Å": r"\AA{}",
+    "³": r"$^3$",
+}
+
+
+def latex_table(rows: Sequence[Sequence[str]]) -> str:
+    """A tabular that needs no package."""
+    header, *body = (
+        " & ".join(printable(cell).translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows
+    )
+    begin = rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
+    return "\n".join([begin, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+
+
+def spreadsheet_text(text: str) -> str:
+    """With a leading quote where a spreadsheet would see a formula."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)

@@ -20,7 +20,7 @@ from tblite.ase import TBLite
 BOND = 2.6  # Å
 RATTLE = 0.12  # Å
 ELECTRONIC_TEMPERATURE = 1000.0  # K; the hole of Na8Cl8+ is shared by near-degenerate levels
-SCAN = np.linspace(-0.4, 0.5, 19)  # Å
+SCAN = np.linspace(-0.2, 0.2, 17)  # Å
 
 
 def xtb(charge: int = 1) -> TBLite:
@@ -34,7 +34,7 @@ def relaxed(atoms: Atoms, charge: int, fixed: int = 0) -> Atoms:
 
 
 def both_rods() -> list[Atoms]:
-    """The long axis is z. Atom 0 is a sodium on the low end; the extra one caps the high end.
+    """The long axis is z. Atoms 0 and 3 are the sodiums of the low end; the extra one caps the high end.
 
     Both share the geometry of the neutral block. Relaxed apart, their shapes would give away which is which.
     """
@@ -53,10 +53,11 @@ def labelled(rod: Atoms, positions: np.ndarray, **info: float) -> Atoms:
 
 
 def scan(rod: Atoms) -> Iterator[Atoms]:
-    """Pull the sodium on the far end out along the axis."""
+    """Pull the two sodium atoms of the far end apart, each by the displacement."""
+    apart = rod.positions[3] - rod.positions[0]
     for displacement in SCAN:
         positions = rod.positions.copy()
-        positions[0, 2] -= displacement
+        positions[[0, 3]] += np.outer([-displacement, displacement], apart / np.linalg.norm(apart))
         yield labelled(rod, positions, displacement=round(float(displacement), 3))
 
 

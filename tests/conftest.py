@@ -23,7 +23,7 @@ def build():
 
     def build(elements=(1, 6, 8), dtype="float64", **options):
         small = {"cutoff": 3.0, "channels": 4, "layers": 2, "edge_degree": 2, "radial_widths": (8,)}
-        small |= {"masters": 2, "heads": 2, "master_channels": 8}
+        small |= {"masters": 2, "heads": 2, "master_channels": 8, "tensor_channels": 4}
         model = range_e3.build_model(elements, dtype=dtype, **small | options)
         generator = torch.Generator().manual_seed(1)
         with torch.no_grad():

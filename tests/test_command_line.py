@@ -176,6 +176,24 @@ def test_conditions_split_the_data_without_overlap(train, tmp_path):
     assert [line.split()[:2] for line in out.splitlines()[2:]] == [["train", "18"], ["valid", "6"], ["test", "10"]]
 
 
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_warm_start_goes_on_from_a_local_model(train, tmp_path, frozen):
+    train("--model.long_range", "none", "--train.epochs", 8, out="local")
+    flags = ["--train.warm_start", tmp_path / "local", "--train.freeze_backbone", frozen, "--model.master_degree", 2]
+    assert train(*flags, "--model.tensor_channels", 4, "--train.learning_rate", 0.005)[0] == 0
+    local, model = range_e3.load(tmp_path / "local"), range_e3.load(tmp_path / "run")
+    assert all(map(torch.equal, local.backbone.parameters(), model.backbone.parameters())) == frozen
+    assert model.config.master_degree == 2 and model.long_range.blocks["1"].output.weight.any()
+    assert log_of(tmp_path / "run")[-1]["valid_loss"] < log_of(tmp_path / "local")[-1]["valid_loss"]
+
+
+def test_a_model_with_masters_goes_on_as_it_is(train, trained, tmp_path):
+    assert "masters is 3, but the trained model has 2" in train("--train.warm_start", trained, "--model.masters", 3)[2]
+    train("--train.warm_start", trained, "--train.learning_rate", 1e-9)
+    best = min(row["valid_loss"] for row in log_of(trained))
+    assert log_of(tmp_path / "run")[0]["valid_loss"] == pytest.approx(best, rel=1e-3)
+
+
 def test_evaluate_reads_as_training_did(run, train, tmp_path):
     boxed = [molecule("H2O", cell=[2.9] * 3, pbc=True, info={"monomers": -700.0 - n}) for n in range(12)]
     source = write_labelled(tmp_path / "boxed.xyz", boxed, lambda atoms: atoms.info["monomers"])
@@ -253,7 +271,7 @@ def test_a_real_process_shows_no_traceback():
 
 
 @pytest.mark.parametrize(
-    "recipe", sorted((Path(__file__).parents[1] / "scripts/configs").iterdir()), ids=lambda p: p.stem
+    "recipe", sorted(Path(__file__).parents[1].glob("scripts/configs/*.yaml")), ids=lambda p: p.stem
 )
 def test_every_recipe_parses(run, recipe):
     status, out, _ = run("train", "--config", recipe, "--data.train", "data", "--out", "run", "--print_config")
@@ -266,5 +284,5 @@ def test_the_demo_reports_each_model_and_plots(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "demo").mkdir()
     status, out, _ = run("demo", "--epochs", 1)
-    assert status == 0 and "xTB" in out and "\nlocal " in out and "\nRANGE " in out
+    assert status == 0 and "xTB" in out and "\nlocal " in out and "\nRANGE " in out and "\nequivariant " in out
     assert (tmp_path / "demo-2/energy_curve.png").stat().st_size

@@ -49,25 +49,22 @@ def test_soap_is_adam_on_vectors():
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-7)
 
 
-def test_soap_finds_the_axes_of_correlated_inputs_and_outruns_adam():
+def test_soap_becomes_adam_on_the_singular_values_of_its_gradients():
     generator = torch.Generator().manual_seed(0)
-    axes = torch.linalg.qr(torch.randn(9, 9, generator=generator)).Q
-    inputs = torch.randn(400, 32, 9, generator=generator) * torch.logspace(0, -2, 9) @ axes.T
-    target = torch.randn(2, 9, 6, generator=generator)
-
-    def fit(kind):
-        weights = [torch.zeros(9, 6, requires_grad=True) for _ in target]
-        optimizer = kind(weights, 0.1)
-        for step, batch in enumerate(inputs):
-            optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / len(inputs))
-            optimizer.zero_grad()
-            (batch @ (torch.stack(weights) - target)).square().mean().backward()
+    left, right = (torch.linalg.qr(torch.randn(2, n, 3, generator=generator).double()).Q for n in (3, 5))
+    ours = [torch.zeros(3, 5, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    theirs = torch.zeros(2, 1, 3, dtype=torch.float64, requires_grad=True)
+    optimizers = [Soap(ours, 0.1), torch.optim.Adam([theirs], 0.1, betas=(0.95, 0.99))]
+    for noise in torch.randn(1200, 2, 1, 3, generator=generator).double():
+        theirs.data.zero_()
+        theirs.grad = (noise + 1) * torch.tensor([1, 0.3, 0.1])
+        for weight, gradient in zip(ours, left * theirs.grad @ right.mT, strict=True):
+            weight.data.zero_()
+            weight.grad = gradient
+        for optimizer in optimizers:
             optimizer.step()
-        return (torch.stack(weights) - target).norm() / target.norm(), optimizer.state[weights[0]]
-
-    (soap, state), (adam, _) = fit(Soap), fit(torch.optim.Adam)
-    assert soap < 0.2 * adam
-    assert (state["rows_basis"][:, :, 0] @ axes[:, 0]).abs().min() > 0.9
+    torch.testing.assert_close(torch.stack(ours), left * theirs @ right.mT, rtol=0, atol=2e-4)
+    assert theirs.abs().min() > 0.03
 
 
 @pytest.fixture

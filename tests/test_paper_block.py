@@ -8,6 +8,7 @@ from e3nn.o3 import Irreps
 from backbones import SCALAR, LayerOutput
 from data_lmdb import Structure, collate
 from range_e3 import ModelConfig
+from range_e3.calibration import Calibration
 from range_e3.long_range import Range
 from range_e3.long_range.size_gate import SizeGate
 
@@ -47,7 +48,8 @@ def sized(*sizes):
 def test_the_published_block_is_reproduced(reference):
     config = ModelConfig(range_variant="paper", masters=3, heads=3, master_channels=12).completed()
     atom_range = (int(reference["min_atoms"]), int(reference["max_atoms"]))
-    masters = Range(config, [Irreps("6x0e")] * 2, [Irreps()] * 2, atom_range).double().requires_grad_(False)
+    calibration = Calibration(elements=[1], reference_energies=[0.0], atom_range=atom_range)
+    masters = Range(config, [Irreps("6x0e")] * 2, [Irreps()] * 2, calibration).double().requires_grad_(False)
     masters.masters.copy_(reference["masters_initial"])
     masters.gate.load_state_dict({name: reference[f"gate_{name}"] for name in ("p1", "p2", "p3")})
     parts = reference["positions"].split(reference["structure"].bincount().tolist())
@@ -56,7 +58,7 @@ def test_the_published_block_is_reproduced(reference):
     def same(found, expected):
         torch.testing.assert_close(found, expected, rtol=0, atol=1e-10)
 
-    state = masters.start(batch, {})
+    state = masters.start(batch, None, {})
     same(state.encoding, reference["encoding"])
     same(state.gate[batch.structure, :, 0], reference["gate"])
     for layer in range(2):

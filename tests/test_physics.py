@@ -22,6 +22,10 @@ BLOCKS = {
     "none": {"long_range": "none"},
     "smooth": {},
     "paper": {"range_variant": "paper"},
+    "degree-1": {"master_degree": 1},
+    "degree-2": {"master_degree": 2},
+    "degree-3": {"master_degree": 3},
+    "cell-waves": {"master_degree": 2, "periodic_encoding": True, "solid_harmonics": False},
 }
 ROTATION = Rotation.from_rotvec([0.3, -1.1, 0.7]).as_matrix()
 
@@ -184,6 +188,9 @@ def test_a_supercell_has_the_multiple_of_its_cells_energy(model, make):
     repeats = np.where(atoms.pbc, [3, 2, 1], 1)
     energy, forces, stress = predict(model, atoms)
     found = predict(model, atoms.repeat(repeats))
+    if model.config.periodic_encoding:  # the one thing that it gives up
+        assert abs(found[0] - energy * repeats.prod()) > 1e-6
+        return
     assert_close(found[0], energy * repeats.prod())
     if model.config.range_variant == "smooth" or atoms.pbc.all():  # copies tie for the published largest distance
         assert_close(found[1], np.tile(forces, (repeats.prod(), 1)))
@@ -259,6 +266,9 @@ def test_float32_is_precise_far_from_the_origin_and_casts_up_exactly(build, back
         {"range_layers": [0]},
         {"range_layers": [1], "range_variant": "paper", "residual": True},
         {"smooth_radius": False, "encoded_values": False},
+        {"master_degree": 2, "masters": 1, "self_loop": False, "encoding": False},
+        {"master_degree": 2, "tensor_write_back": False, "range_variant": "paper"},
+        {"master_degree": 3, "edge_degree": 0},
         {"layers": 1},
         {"hidden_degree": 0, "correlation": 1},
         {"hidden_degree": 3, "edge_degree": 1, "layers": 3},

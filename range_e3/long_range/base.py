@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from backbones import Features, LayerOutput
+from backbones import Edges, Features, LayerOutput
 from data_lmdb import Batch
 
 
 class LongRange(nn.Module, ABC):
     @abstractmethod
-    def start(self, batch: Batch, features: Features) -> Any:
+    def start(self, batch: Batch, edges: Edges, features: Features) -> Any:
         """The state that is carried from layer to layer."""
 
     @abstractmethod
@@ -24,7 +24,7 @@ class LongRange(nn.Module, ABC):
 
 
 class NoLongRange(LongRange):
-    def start(self, batch: Batch, features: Features) -> None:
+    def start(self, batch: Batch, edges: Edges, features: Features) -> None:
         return None
 
     def exchange(self, layer: int, features: Features, local: LayerOutput, state: None) -> tuple[Features, None]:

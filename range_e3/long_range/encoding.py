@@ -25,6 +25,12 @@ def centroid_offsets(batch: Batch) -> Tensor:  # [atoms, 3] Å, float64
     return (offsets[:, None] @ projector[batch.structure])[:, 0]
 
 
+def inverse_gyration_squared(offsets: Tensor, batch: Batch) -> Tensor:  # [atoms, 3] Å → [atoms, 1]
+    """1 / g², with g² = mean |u|² + 1 Å², which stays positive for one atom and in bulk."""
+    mean = structure_mean(offsets.square().sum(1, keepdim=True), batch)
+    return (mean + 1).reciprocal().index_select(0, batch.structure)
+
+
 def encoding_size(config: ModelConfig) -> int:
     return (GAUSSIANS + 2 * bool(config.absolute_lengths)) * config.encoding
 
@@ -32,13 +38,12 @@ def encoding_size(config: ModelConfig) -> int:
 def encode(
     config: ModelConfig,
     offsets: Tensor,  # [atoms, 3] Å
+    inverse_g2: Tensor,  # [atoms, 1]
     batch: Batch,
 ) -> Tensor:  # [atoms, encoding_size]
     if not config.encoding:
         return offsets.new_zeros(len(offsets), 0)
     squared = offsets.square().sum(1, keepdim=True)
-    # g² = mean |u|² + 1 Å², which stays positive for one atom and in bulk.
-    inverse_g2 = (structure_mean(squared, batch) + 1).reciprocal().index_select(0, batch.structure)
     radius = (squared * inverse_g2 / 4 + 0.01).sqrt() if config.smooth_radius else _published_radius(squared, batch)
     centres = torch.arange(GAUSSIANS, dtype=offsets.dtype, device=offsets.device)
     gaussians = torch.exp(-0.5 * (radius * (GAUSSIANS - 1) - centres).square())

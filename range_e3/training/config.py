@@ -66,6 +66,10 @@ class TrainConfig:
     """Decay of the running average of the weights, which is what gets validated and saved; 0 for no average."""
     patience: int | None = 50
     """Stop after this many epochs without a better validation loss; null never stops early."""
+    warm_start: str | None = None
+    """Go on from this model file. A local model gets the masters of the model options, which begin as the identity."""
+    freeze_backbone: bool = False
+    """With warm_start, train the masters only."""
     device: str = "cpu"
     """A torch device, such as cuda."""
     dtype: Literal["float32", "float64"] = "float32"
@@ -74,6 +78,8 @@ class TrainConfig:
     """Use the generated CPU kernels."""
 
     def __post_init__(self) -> None:
+        if self.freeze_backbone and not self.warm_start:
+            raise InputError("freeze_backbone would freeze random weights. Give a trained model as train.warm_start.")
         require_range(self, epochs=(1, inf), batch_size=(1, inf), patience=(1, inf), learning_rate=(1e-12, inf))
         require_range(self, warmup=(0, 1), average_decay=(0, 0.999999), clip=(1e-12, inf), weight_decay=(0, inf))
         require_range(

@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from data_lmdb import Batch, InputError, Structure, collate, summarize
-from range_e3.build import assemble
-from range_e3.calibration import calibrate
+from data_lmdb import Batch, Structure, collate
 from range_e3.evaluation import Errors, measure
 from range_e3.force_field import ForceField
-from range_e3.model_file import load, save, usable_device
+from range_e3.model_file import load, save
 from range_e3.training.config import RunConfig, TrainConfig
+from range_e3.training.first_model import first_model
 from range_e3.training.loss import batch_mean_squares, weighted_loss
 from range_e3.training.run_folder import RunFolder
 from range_e3.training.soap import Soap
@@ -87,7 +86,7 @@ def train(config: RunConfig) -> dict[str, Any]:
     """Train into `config.out`, and return what `summary.json` there holds."""
     folder = RunFolder(config.out)
     splits = load_splits(config.data)
-    model = _new_model(config, splits)
+    model = first_model(config, splits)
     folder.create(replace(config, model=model.config))
     try:
         history = _fit(model, splits, config, folder)
@@ -109,25 +108,6 @@ def train(config: RunConfig) -> dict[str, Any]:
     }
     folder.write_summary(summary)
     return summary
-
-
-def _new_model(config: RunConfig, splits: Splits) -> ForceField:
-    device, options, settings = usable_device(config.train.device), config.model, config.train
-    for name, data in (("training", splits.train), ("validation", splits.valid)):
-        found = summarize(data)
-        counts = (found.with_energy, found.with_forces, found.with_stress)
-        logger.info("%d %s structures: %d with energy, %d with forces, %d with stress", len(data), name, *counts)
-        if not np.dot(counts, (settings.energy_weight, settings.forces_weight, settings.stress_weight)):
-            raise InputError(f"The {name} data has no label whose weight in the loss is above zero.")
-    calibration = calibrate(
-        splits.train, options.cutoff, options.charge_input, options.spin_input, splits.isolated_energies
-    )
-    calibration = replace(calibration, ignore_cell=config.data.ignore_cell, relative_to=config.data.relative_to)
-    model = assemble(options, calibration, settings.dtype, config.seed, settings.fused)
-    for name, path, data in (("validation", config.data.valid, splits.valid), ("test", config.data.test, splits.test)):
-        for index, structure in enumerate(data):
-            model.check(structure, f"{path or config.data.train}, {name} structure {index}")
-    return model.to(device)
 
 
 def _fit(model: ForceField, splits: Splits, config: RunConfig, folder: RunFolder) -> list[dict[str, Any]]:

@@ -1,0 +1,122 @@
+"""A study's results over its seeds, as tables and a plot."""
+
+import csv
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from range_e3.plots import new_figure
+from range_e3.studies.grid import Cell
+from range_e3.tables import latex_table, markdown_table, printable, spreadsheet_text, text_table
+
+SHOWN = {"energy_rmse_per_atom": "energy RMSE (meV/atom)", "forces_rmse": "force RMSE (meV/Å)"}
+SHOWN |= {"stress_rmse": "stress RMSE (meV/Å³)"}
+Metric = tuple[str, str]  # a split and a key of its errors
+
+
+@dataclass
+class VariantResult:
+    name: str
+    summaries: list[dict[str, Any]] = field(default_factory=list)
+    failed: list[int] = field(default_factory=list)
+    pending: list[int] = field(default_factory=list)
+
+    def values(self, metric: Metric) -> list[float]:
+        """One for each finished seed, in meV."""
+        found = (summary["errors"].get(metric[0], {}).get(metric[1]) for summary in self.summaries)
+        return [1000 * value for value in found if value is not None]
+
+    def mean_and_spread(self, metric: Metric) -> tuple[float | None, float | None]:
+        """The spread is the sample standard deviation, which one seed does not have."""
+        values = self.values(metric)
+        return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+    def facts(self) -> dict[str, str]:
+        steps = [summary["seconds_per_step"] for summary in self.summaries]
+        return {
+            "n": str(len(self.summaries)),
+            "parameters": str(self.summaries[0]["parameters"]) if steps else "",
+            "ms per step": f"{1000 * statistics.median(steps):.1f}" if steps else "",
+            "failed seeds": " ".join(map(str, self.failed)),
+            "pending seeds": " ".join(map(str, self.pending)),
+        }
+
+
+def collect(cells: Sequence[Cell]) -> list[VariantResult]:
+    results = {cell.variant: VariantResult(cell.variant) for cell in cells}
+    for cell in cells:
+        result = results[cell.variant]
+        if cell.finished:
+            result.summaries.append(json.loads((cell.folder / "summary.json").read_text(encoding="utf-8")))
+        else:
+            (result.failed if cell.failure.exists() else result.pending).append(cell.config.seed)
+    return list(results.values())
+
+
+def find_models(paths: Sequence[str]) -> dict[str, list[Path]]:
+    """The finished seeds in each variant's folder, under its name; any other path stands for itself."""
+    found = {}
+    for path in map(Path, paths):
+        seeds = sorted(summary.parent for summary in path.glob("seed-*/summary.json"))
+        name = path.name.rpartition("-")[0]
+        found[name if seeds and name not in found else str(path)] = seeds or [path]
+    return found
+
+
+def write_results(results: Sequence[VariantResult], folder: Path) -> str:
+    """Writes results.md, .tex, .csv and .png, and returns the table as text."""
+
+    def available(splits: Sequence[str], keys: Sequence[str]) -> list[Metric]:
+        return [(split, key) for split in splits for key in keys if any(r.values((split, key)) for r in results)]
+
+    shown = available(["valid", "test"], list(SHOWN))
+    facts = [name for name in results[0].facts() if any(result.facts()[name] for result in results)]
+    rows = [["variant", *(f"{split} {SHOWN[key]}" for split, key in shown), *facts]]
+    for result in results:
+        errors = [plus_minus(*result.mean_and_spread(metric)) for metric in shown]
+        rows.append([result.name, *errors, *(result.facts()[name] for name in facts)])
+
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.md").write_text(markdown_table(rows), encoding="utf-8")
+    (folder / "results.tex").write_text(latex_table(rows), encoding="utf-8")
+    kinds = ["energy_{}", "energy_{}_per_atom", "forces_{}", "stress_{}"]
+    every = available(["train", "valid", "test"], [kind.format(norm) for kind in kinds for norm in ("mae", "rmse")])
+    _write_csv(results, every, folder / "results.csv")
+    if shown:
+        _plot(results, [metric for metric in shown if metric[0] == shown[-1][0]], folder / "results.png")
+    return text_table(rows)
+
+
+def plus_minus(mean: float | None, spread: float | None) -> str:
+    if mean is None:
+        return "-"
+    decimals = 1 if mean >= 10 else 2 if mean >= 1 else 3
+    return f"{mean:.{decimals}f}" + ("" if spread is None else f" ± {spread:.{decimals}f}")
+
+
+def _write_csv(results: Sequence[VariantResult], metrics: Sequence[Metric], path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        names = [f"{split}_{key}_{part}_meV" for split, key in metrics for part in ("mean", "spread")]
+        writer.writerow(["variant", *(name.replace(" ", "_") for name in results[0].facts()), *names])
+        for result in results:
+            numbers = [number for metric in metrics for number in result.mean_and_spread(metric)]
+            writer.writerow([spreadsheet_text(result.name), *result.facts().values(), *numbers])
+
+
+def _plot(results: Sequence[VariantResult], metrics: Sequence[Metric], path: Path) -> None:
+    """A bar for the mean and a dot for each seed."""
+    names = [printable(result.name)[:70] + (" (failed seeds)" if result.failed else "") for result in results]
+    width = 3.4 + 0.08 * max(map(len, names)) / len(metrics)
+    figure, axes = new_figure(len(metrics), width, height=min(1.0 + 0.35 * len(results), 100))
+    for axis, metric in zip(axes, metrics, strict=True):
+        for row, result in enumerate(results):
+            if values := result.values(metric):
+                axis.barh(row, statistics.fmean(values), color="#9ecae1")
+                axis.plot(values, [row] * len(values), "k.")
+        axis.set_yticks(range(len(results)), names if axis is axes[0] else [""] * len(names), parse_math=False)
+        axis.set(xlabel=f"{metric[0]} {SHOWN[metric[1]]}", ylim=(len(results) - 0.5, -0.5))
+    figure.savefig(path)

@@ -1,0 +1,59 @@
+"""Run the cells that are missing, each in a process of its own."""
+
+import fcntl
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+
+import torch
+import yaml
+
+from range_e3.studies.grid import Cell
+from range_e3.tables import printable
+
+logger = logging.getLogger(__name__)
+
+
+def run_cells(cells: Sequence[Cell], jobs: int) -> None:
+    """Several of these may work on one study at once, as a job array does."""
+    threads, stopping = max(1, torch.get_num_threads() // jobs), threading.Event()
+    with ThreadPoolExecutor(jobs) as pool:
+        try:
+            for _ in pool.map(lambda cell: stopping.is_set() or _run(cell, threads), cells):
+                pass
+        finally:
+            stopping.set()
+
+
+def _run(cell: Cell, threads: int) -> None:
+    if cell.finished:
+        return
+    title = f"{printable(cell.variant)}, seed {cell.config.seed}"
+    cell.folder.parent.mkdir(parents=True, exist_ok=True)
+    with cell.log.open("a", encoding="utf-8") as log:
+        try:  # the training process inherits the lock, so it is held exactly as long as either of us lives
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            logger.info("%s: running elsewhere", title)
+            return
+        if cell.finished:
+            return
+        logger.info("%s: training, with its log in %s", title, cell.log)
+        shutil.rmtree(cell.folder, ignore_errors=True)  # what an attempt that was cut short has left
+        cell.failure.unlink(missing_ok=True)
+        config = cell.folder.with_suffix(".yaml")
+        config.write_text(yaml.safe_dump(asdict(cell.config), sort_keys=False), encoding="utf-8")
+        command = [sys.executable, "-m", "range_e3", "train", f"--config={config}"]
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
+        status = subprocess.run(command, stdout=log, stderr=log, env=environment).returncode
+        if status:
+            last_lines = cell.log.read_text(encoding="utf-8", errors="replace").splitlines()[-1:]
+            cause = f"ended by signal {-status}" if status < 0 else "".join(last_lines)
+            cell.failure.write_text(cause, encoding="utf-8")
+            logger.warning("%s: failed: %s", title, cause)

@@ -1,0 +1,42 @@
+"""Give a trained local model masters, without changing what it predicts."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+from data_lmdb import InputError
+from range_e3.build import assemble
+from range_e3.config import BackboneConfig, ModelConfig
+from range_e3.force_field import ForceField
+from range_e3.long_range import Range
+
+
+def attach_masters(local: ForceField, seed: int = 0, fused: bool = True, **options: Any) -> ForceField:
+    """A new model with a copy of the backbone. `options` are the long-range fields of `ModelConfig`."""
+    if local.config.long_range != "none":
+        raise InputError("This model has a long-range block already. Masters can be attached to a local model only.")
+    backbone = {option.name: getattr(local.config, option.name) for option in fields(BackboneConfig)}
+    _refuse_conflicts(backbone, options)
+    config = ModelConfig(**options | backbone)
+    model = assemble(config, local.calibration, str(local.dtype).removeprefix("torch."), seed, fused)
+    model.backbone.load_state_dict(local.backbone.state_dict())
+    if isinstance(model.long_range, Range):
+        if not model.config.residual:
+            raise InputError("A block that replaces the features cannot begin as the identity. Set residual to true.")
+        model.long_range.become_identity()
+    return model.to(local.device)
+
+
+def continue_from(trained: ForceField, config: ModelConfig, seed: int) -> ForceField:
+    """The model that a warm start begins with. Options that `config` leaves at their default follow `trained`."""
+    defaults = asdict(ModelConfig())
+    chosen = {name: value for name, value in asdict(config).items() if value != defaults[name]}
+    if trained.config.long_range == "none":
+        return attach_masters(trained, seed, **chosen)
+    _refuse_conflicts(asdict(trained.config), chosen)
+    return trained
+
+
+def _refuse_conflicts(fixed: dict[str, Any], options: dict[str, Any]) -> None:
+    for name in sorted(fixed.keys() & options.keys()):
+        if options[name] != fixed[name]:
+            raise InputError(f"{name} is {options[name]}, but the trained model has {fixed[name]}. Leave it out.")

@@ -1,0 +1,27 @@
+"""Plot models' energies along a scan, beside its labels."""
+
+from data_lmdb import open_data
+from range_e3 import load
+from range_e3.cli import command_line
+from range_e3.evaluation.scans import plot_scans
+from range_e3.parsing import Parser, add_read_options, read_options
+from range_e3.studies.results import find_models
+
+
+def main() -> None:
+    parser = Parser(description=__doc__)
+    parser.add_argument("scan", help="labelled structures")
+    parser.add_argument("models", nargs="+", help="model files, run folders, or the folders of a study's variants")
+    parser.add_argument("--along", required=True, help="the metadata key of the coordinate")
+    parser.add_argument("--label", help="of that axis")
+    parser.add_argument("--out", required=True, help="the picture to write")
+    add_read_options(parser)
+    with command_line():
+        arguments = parser.parse_args()
+        models = {name: [load(path) for path in paths] for name, paths in find_models(arguments.models).items()}
+        scan = open_data(arguments.scan, read_options(arguments))
+        plot_scans(models, scan, arguments.along, axis_label=arguments.label).savefig(arguments.out)
+
+
+if __name__ == "__main__":
+    main()
