@@ -1,9 +1,9 @@
-# Acetylacetone (Batatia et al., arXiv 2205.06643).
-#   range-e3 train --config scripts/configs/acac.yaml --data.train train_300K.xyz --out runs/acac
+# Acetylacetone (Batatia et al., arXiv 2205.06643). Give --data.train train_300K.xyz and --data.test test_MD_300K.xyz.
 model:
   channels: 32
   hidden_degree: 2
+  radial_widths: [32, 32]
 train:
-  epochs: 200
+  epochs: 100
   batch_size: 5
-  learning_rate: 0.06
+  learning_rate: 0.08

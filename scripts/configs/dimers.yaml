@@ -1,0 +1,21 @@
+# Charged bio-dimers, 13 separations each, nearest first. Give --data.train charge-charge.xyz.
+data:
+  ignore_cell: true
+  relative_to: [energyA, energyB]
+  valid_where: index % 13 == 8
+  test_where: index % 13 > 8
+model:
+  # At 5 Å the backbone's own pairs learn part of the 1/r attraction, and that part ends at the cutoff.
+  cutoff: 3.0
+  channels: 16
+  edge_degree: 2
+  radial_widths: [32, 32]
+  masters: 4
+  heads: 8
+  size_gate: false
+train:
+  epochs: 250
+  batch_size: 8
+  learning_rate: 0.02
+  energy_weight: 100
+  patience: null

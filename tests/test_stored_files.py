@@ -1,0 +1,36 @@
+"""Files of released formats must open, and mean the same, in every later release. Never regenerate them."""
+
+from pathlib import Path
+
+import pytest
+from ase import Atoms
+
+import data_lmdb
+import range_e3
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.mark.parametrize(
+    ("name", "energy", "force"),
+    [("mace-v1", -3103.3185436835774, 2.558689111314274), ("nequip-v1", -3113.129574801134, 0.005192487277321628)],
+)
+def test_a_stored_model_predicts_what_it_did(name, energy, force):
+    positions = [[0, 0.7, 0], [0, -0.8, 0.1], [-1.1, 1, 0], [0.9, -1.1, 0.3], [0.4, 1.1, 0.9], [0.4, 1.1, -0.8]]
+    atoms = Atoms("COH4", positions, cell=[3.5, 9, 9], pbc=[True, False, False], info={"charge": 1, "spin": 2})
+    atoms.calc = range_e3.Calculator(STORED / f"{name}.safetensors", dtype="float64", fused=False)
+    assert (atoms.get_potential_energy(), atoms.get_forces()[2, 1]) == pytest.approx((energy, force), rel=1e-10)
+
+
+def test_stored_shards_open_whole():
+    shards = data_lmdb.Dataset(STORED / "shards-v1")
+    shards.verify()
+    (ion,) = shards
+    assert (ion.numbers.tolist(), ion.positions[1, 2], ion.cell[1, 1], ion.pbc.tolist()) == (
+        [8, 1],
+        0.97,
+        4,
+        [True, True, False],
+    )
+    assert (ion.energy, ion.forces[1, 2], ion.stress[2, 2]) == (-2060.125, -0.5, 0.03)
+    assert (ion.charge, ion.spin, ion.metadata) == (-1, 3, {"kind": "hydroxide"})
