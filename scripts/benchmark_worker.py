@@ -34,7 +34,13 @@ def ours(structures: Sequence[Atoms], training: bool, **options: Any) -> Step:
     model = build_model(ELEMENTS, cutoff=CUTOFF, **options).train(training).requires_grad_(training)
     batch = collate([Structure.from_atoms(atoms) for atoms in structures])
     batch = replace(batch, pairs=find_pairs(batch, CUTOFF))
-    return (lambda: differentiate(*model(batch)[:2], model)) if training else lambda: model(batch)
+
+    def step() -> None:
+        energy, forces, _ = model(batch)
+        if training:
+            differentiate(energy, forces, model)
+
+    return step
 
 
 def mace_torch(structures: Sequence[Atoms], training: bool, compiled: bool = False) -> Step:

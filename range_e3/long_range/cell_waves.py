@@ -34,8 +34,8 @@ def cell_waves(batch: Batch) -> Tensor:  # [atoms, WINDOWS], float64; zero for a
     windows = torch.exp(-0.5 * (length * WINDOWS - centres).square()) * envelope(torch.relu(1 - length), 6) * present
 
     phases = 2 * pi * (waves[batch.structure] @ batch.positions[:, :, None])[:, :, 0]
-    overlap = sum(part * structure_mean(part, batch)[batch.structure] for part in (phases.cos(), phases.sin()))
-    return (overlap[:, None] @ windows[batch.structure])[:, 0] / 2
+    cosine, sine = (part * structure_mean(part, batch)[batch.structure] for part in (phases.cos(), phases.sin()))
+    return ((cosine + sine)[:, None] @ windows[batch.structure])[:, 0] / 2
 
 
 def _orders(

@@ -87,18 +87,18 @@ class MasterTensors(nn.Module):
         self.irreps, self.shape = natural_irreps(config.master_degree)[1:], (config.masters, width)
         self.invariants = len(self.irreps) * width
 
-        both_roles = dict.fromkeys(self.irreps, 2 * width)
+        own, both_roles = dict.fromkeys(self.irreps, width), dict.fromkeys(self.irreps, 2 * width)
         self.project = IrrepsLinear({irrep: count for count, irrep in environment}, both_roles)
         missing = [irrep for irrep in self.irreps if irrep not in environment]
         self.neighbour_sum = (
             NeighbourSum(channels, 2 * width, missing, config.cutoff, 0.5 / mean_neighbours**0.5) if missing else None
         )
         self.gates = Linear(channels + encoding, 2 * (1 + config.solid_harmonics) * self.invariants)
-        self.partner = IrrepsLinear(*[dict.fromkeys(self.irreps, width)] * 2)
+        self.partner = IrrepsLinear(own, own)
         self.to_masters = Linear(self.invariants, config.master_channels)
         self.to_atoms = Linear(self.invariants, config.master_channels)
         outputs = {irrep: count for count, irrep in features if config.tensor_write_back}
-        self.write_back = IrrepsLinear(dict.fromkeys(self.irreps, width), outputs, start=start)
+        self.write_back = IrrepsLinear(own, outputs, start=start)
 
         common = (config.masters, config.heads, config.master_degree, config.self_loop, config.solid_harmonics)
         returned = tuple(irrep.l for irrep in self.write_back.irreps)

@@ -74,8 +74,8 @@ def plan(recipe: RunConfig, variants: Variants, seeds: Sequence[int]) -> list[Ce
     @cache
     def content(path: str) -> str:
         inside = [file for name in ("manifest.json", "model.safetensors") if (file := Path(path, name)).is_file()]
-        with (inside[0] if inside else Path(path)).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        with (inside[0] if inside else Path(path)).open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
 
     configs, folders = {}, {}
     for name, changes in variants.items():

@@ -6,7 +6,6 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -22,13 +21,9 @@ logger = logging.getLogger(__name__)
 
 def run_cells(cells: Sequence[Cell], jobs: int) -> None:
     """Several of these may work on one study at once, as a job array does."""
-    threads, stopping = max(1, torch.get_num_threads() // jobs), threading.Event()
+    threads = max(1, torch.get_num_threads() // jobs)
     with ThreadPoolExecutor(jobs) as pool:
-        try:
-            for _ in pool.map(lambda cell: stopping.is_set() or _run(cell, threads), cells):
-                pass
-        finally:
-            stopping.set()
+        list(pool.map(lambda cell: _run(cell, threads), cells))
 
 
 def _run(cell: Cell, threads: int) -> None:

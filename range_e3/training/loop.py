@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from data_lmdb import Batch, Structure, collate
@@ -36,8 +37,8 @@ class Trainer:
     def __init__(self, model: ForceField, config: TrainConfig, total_steps: int) -> None:
         self.model, self.config, self.total_steps = model.train(), config, total_steps
         self.average = copy.deepcopy(model).eval()
-        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
-        self.averaged_weights = [weight for weight in self.average.parameters() if weight.requires_grad]
+        self.weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
+        self.averaged_weights: list[Tensor] = [weight for weight in self.average.parameters() if weight.requires_grad]
         self.steps = 0
         self.optimizer: torch.optim.Optimizer
         if config.optimizer == "soap":
