@@ -3,11 +3,14 @@
 from data_lmdb.batch import Batch, Pairs, collate
 from data_lmdb.dataset import Dataset
 from data_lmdb.errors import InputError
+from data_lmdb.fingerprints import fingerprint
+from data_lmdb.loading import load_batches
 from data_lmdb.neighbours import find_pairs
 from data_lmdb.opening import open_data
 from data_lmdb.options import ReadOptions
+from data_lmdb.planning import plan_batches, sizes_of
 from data_lmdb.readers import read_structures
-from data_lmdb.splits import random_split, select
+from data_lmdb.splits import load_indices, random_split, select, split_by
 from data_lmdb.structure import Structure
 from data_lmdb.summary import Summary, summarize
 from data_lmdb.views import Subset
@@ -24,11 +27,17 @@ __all__ = [
     "Summary",
     "collate",
     "find_pairs",
+    "fingerprint",
+    "load_batches",
+    "load_indices",
     "open_data",
+    "plan_batches",
     "prepare",
     "random_split",
     "read_structures",
     "select",
+    "sizes_of",
+    "split_by",
     "summarize",
     "write_shards",
 ]

@@ -1,7 +1,8 @@
 """Several structures as one set of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -51,6 +52,11 @@ class Batch:
 
     def to(self, device: torch.device | str) -> "Batch":
         return Batch(**{name: value.to(device) for name, value in vars(self).items() if value is not None})
+
+    def map(self, function: Callable[[Any], Any]) -> "Batch":
+        """Apply a function to every tensor, those of the pairs too."""
+        pairs = None if self.pairs is None else Pairs(*map(function, vars(self.pairs).values()))
+        return Batch(pairs=pairs, **{name: function(value) for name, value in vars(self).items() if name != "pairs"})
 
 
 def collate(structures: Sequence[Structure]) -> Batch:

@@ -7,10 +7,11 @@ from pathlib import Path
 import lmdb
 import numpy as np
 
+from data_lmdb.batch import Batch
 from data_lmdb.errors import InputError
-from data_lmdb.handles import ShardFile, fetch, release
+from data_lmdb.handles import ShardFile, fetch, fetch_many, release
 from data_lmdb.manifest import Manifest, ShardEntry
-from data_lmdb.records import decode
+from data_lmdb.records import decode, decode_batch
 from data_lmdb.shard import SIZES_KEY, file_sha256, record_key
 from data_lmdb.structure import Structure
 from data_lmdb.views import LazyStructures
@@ -36,6 +37,25 @@ class Dataset(LazyStructures):
             return decode(fetch(self._shards[number], record_key(index - self._starts[number])))
         except _READ_ERRORS as error:
             raise _damaged(self._shards[number].path, f"structure {index}: {error}") from None
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        """The collated structures at these indices, decoded straight from their records."""
+        count, wanted = len(self), indices.tolist()
+        by_shard: dict[int, list[int]] = {}
+        for index in wanted:
+            if not -count <= index < count:
+                raise IndexError(f"Index {index} is outside these {count} structures.")
+            by_shard.setdefault(bisect_right(self._starts, index % count) - 1, []).append(index)
+        records: dict[int, bytes] = {}
+        try:
+            for number, group in by_shard.items():
+                keys = [record_key(index % count - self._starts[number]) for index in group]
+                records.update(zip(group, fetch_many(self._shards[number], keys), strict=True))
+            return decode_batch([records[index] for index in wanted])
+        except _READ_ERRORS as error:
+            for index in wanted:  # one by one, for an error that names the shard and the structure
+                self._load(index % count)
+            raise InputError(f"Reading {self.folder} failed ({error}). Check its file system.") from None
 
     def sizes(self) -> np.ndarray:  # [structures]
         """The atom count of every structure, without decoding any."""

@@ -32,10 +32,14 @@ _locks: dict[int, threading.Lock] = {}
 
 def fetch(shard: ShardFile, key: bytes) -> bytes:
     """The value under a key; empty if there is none."""
+    return fetch_many(shard, [key])[0]
+
+
+def fetch_many(shard: ShardFile, keys: list[bytes]) -> list[bytes]:
     with _process_lock():
         handle = _handles.get(shard) or _open(shard)
         with handle.environment.begin() as transaction:
-            return transaction.get(key) or b""
+            return [transaction.get(key) or b"" for key in keys]
 
 
 def release(shard: ShardFile) -> None:

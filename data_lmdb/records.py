@@ -5,12 +5,15 @@ import struct
 import zlib
 
 import numpy as np
+import torch
 
+from data_lmdb.batch import Batch
 from data_lmdb.errors import InputError
 from data_lmdb.structure import Structure
 
 _CHECKSUM = struct.Struct("<I")
 _HEADER = struct.Struct("<IIIddd")  # flags, atoms, metadata bytes, energy, charge, spin
+_HEADERS = np.dtype([("integers", "<u4", 4), ("reals", "<f8", 3)])  # the checksum and the header of many records
 _BODY = _CHECKSUM.size + _HEADER.size  # 40, so the float64 arrays are aligned
 _ENERGY, _FORCES, _STRESS, _CELL = 8, 16, 32, 64  # flags; the three lowest bits are pbc
 _PBC = (np.arange(8)[:, None] & [1, 2, 4]) > 0
@@ -36,8 +39,7 @@ def encode(structure: Structure) -> bytes:
 
 def decode(record: bytes) -> Structure:
     """A structure that owns writable arrays."""
-    if len(record) < _BODY or zlib.crc32(record[_CHECKSUM.size :]) != _CHECKSUM.unpack_from(record)[0]:
-        raise InputError("a record is missing or fails its checksum")
+    _check(record)
     flags, atoms, metadata_bytes, energy, charge, spin = _HEADER.unpack_from(record, _CHECKSUM.size)
     stress_start = 2 * atoms if flags & _FORCES else atoms
     cell_start = stress_start + 3 if flags & _STRESS else stress_start
@@ -55,6 +57,50 @@ def decode(record: bytes) -> Structure:
         spin=spin,
         metadata=json.loads(record[-metadata_bytes:].decode()) if metadata_bytes else {},
     )
+
+
+def decode_batch(records: list[bytes]) -> Batch:
+    """The same as collating the decoded records, but with one copy per field and no work per field and record."""
+    positions, forces, stresses, cells, numbers = [], [], [], [], []
+    no_matrix = bytes(72)
+    for record in records:
+        _check(record)
+        flags, atoms = _HEADER.unpack_from(record, _CHECKSUM.size)[:2]
+        vectors = 24 * atoms  # bytes
+        positions.append(record[_BODY : (at := _BODY + vectors)])
+        forces.append(record[at : (at := at + vectors)] if flags & _FORCES else bytes(vectors))
+        stresses.append(record[at : (at := at + 72)] if flags & _STRESS else no_matrix)
+        cells.append(record[at : (at := at + 72)] if flags & _CELL else no_matrix)
+        numbers.append(record[at : at + 2 * atoms])
+    headers = _joined([record[:_BODY] for record in records], _HEADERS)
+    _, all_flags, sizes, _ = headers["integers"].T.astype(np.int64, order="C")
+    energy, charge, spin = headers["reals"].T
+    arrays = {
+        "numbers": _joined(numbers, "<u2").astype(np.int64),
+        "positions": _joined(positions).reshape(-1, 3),
+        "structure": np.arange(len(records)).repeat(sizes),
+        "sizes": sizes,
+        "cell": _joined(cells).reshape(-1, 3, 3),
+        "pbc": _PBC[all_flags & 7],
+        "charge": charge.copy(),
+        "spin": spin.copy(),
+        "energy": energy.copy(),
+        "forces": _joined(forces).reshape(-1, 3),
+        "stress": _joined(stresses).reshape(-1, 3, 3),
+        "has_energy": all_flags & _ENERGY > 0,
+        "has_forces": all_flags & _FORCES > 0,
+        "has_stress": all_flags & _STRESS > 0,
+    }
+    return Batch(pairs=None, **{name: torch.from_numpy(array) for name, array in arrays.items()})
+
+
+def _joined(parts: list[bytes], dtype: np.dtype | str = "<f8") -> np.ndarray:
+    return np.frombuffer(bytearray().join(parts), dtype)  # a bytearray, so that the result is writable
+
+
+def _check(record: bytes) -> None:
+    if len(record) < _BODY or zlib.crc32(record[_CHECKSUM.size :]) != _CHECKSUM.unpack_from(record)[0]:
+        raise InputError("a record is missing or fails its checksum")
 
 
 def _encode_metadata(structure: Structure) -> bytes:

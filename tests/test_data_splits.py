@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from data_lmdb import InputError, Structure, Subset, random_split, select
+from data_lmdb import InputError, Structure, Subset, load_indices, random_split, select, split_by
 
 
 def chain(atoms, charge=0, **metadata):
@@ -82,3 +82,45 @@ def test_a_subset_is_a_sequence():
         Subset(DATA, [4])
     with pytest.raises(TypeError, match="integers"):
         Subset(DATA, [True, False, True, False])
+
+
+def test_a_molecule_stays_on_one_side_whatever_the_order():
+    data = [chain(1, molecule=f"m{index % 10}") for index in range(35)]
+    for order in (data, data[::-1]):
+        rest, chosen = split_by(order, "molecule", 0.3, seed=0)
+        assert sorted([*rest, *chosen]) == list(range(35)) and len(chosen) == 11
+        assert {order[index].metadata["molecule"] for index in chosen} == {"m2", "m4", "m8"}
+    with pytest.raises(InputError, match="Structure 3 has no 'label'"):
+        split_by(DATA, "label", 0.5, seed=0)
+    with pytest.raises(InputError, match="needs 2 values"):
+        split_by(DATA[:2], "label", 0.5, seed=0)
+
+
+def test_saved_indices_keep_their_order(tmp_path):
+    np.save(tmp_path / "i.npy", np.array([4, 0, 2], dtype=np.uint8))
+    (tmp_path / "i.txt").write_text("4, 0\n2\n")
+    for name in ("i.npy", "i.txt"):
+        indices = load_indices(tmp_path / name, 5)
+        assert indices.tolist() == [4, 0, 2] and indices.dtype == np.int64
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("1 5", "index 5.*0 to 4"),
+        ("-1", "index -1"),
+        ("1 2 1", "index 1 more than once"),
+        ("1.5", "whole numbers"),
+        ("", r"shape \(0,\)"),
+        (np.array([True, False]), "bool"),
+        (np.eye(2, dtype=int), "flat"),
+        (np.array([1, None]), "cannot be read"),
+    ],
+)
+def test_bad_indices_are_refused(tmp_path, content, cause):
+    if isinstance(content, str):
+        (path := tmp_path / "i.txt").write_text(content)
+    else:
+        np.save(path := tmp_path / "i.npy", content)
+    with pytest.raises(InputError, match=f"{path.name}.*{cause}"):
+        load_indices(path, 5)
