@@ -16,10 +16,12 @@ setup(
     install_requires=[
         "ase>=3.24",
         "e3nn>=0.6,<0.7",
+        "h5py>=3.11",
         "jsonargparse[signatures]>=4.40,<5",
         "lmdb>=2",
         "matplotlib>=3.8",
         "numpy>=2",
+        "pooch>=1.8",
         "pyyaml>=6",
         "safetensors>=0.4",
         "scipy>=1.13",
@@ -29,8 +31,9 @@ setup(
     ],
     extras_require={
         "cluster": ["torch-cluster>=1.6.3"],
+        "tensorboard": ["tensorboard>=2.17"],
         "xtb": ["tblite>=0.4"],
-        "dev": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML"],
+        "dev": ["hypothesis", "mypy", "pytest", "ruff", "tensorboard", "types-PyYAML"],
     },
     entry_points={"console_scripts": ["range-e3 = range_e3.cli:main"]},
 )

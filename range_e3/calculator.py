@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from ase import Atoms
 from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
@@ -53,7 +54,8 @@ class Calculator(calculator.Calculator):
             raise calculator.PropertyNotImplementedError("Stress needs a cell of three vectors.")
         # In a periodic cell it costs little, and a barostat asks for it after the forces.
         with_stress = has_volume and ("stress" in properties or bool(structure.pbc.any()))
-        prediction = self.model(collate([structure]).to(self.model.device), stress=with_stress)
+        with torch.inference_mode(False):  # forces need autograd, whatever the caller has switched off
+            prediction = self.model(collate([structure]).to(self.model.device), stress=with_stress)
         energy = prediction.energy.item()
         if not math.isfinite(energy + prediction.forces.sum().item()):
             raise InputError("The energy or a force is not finite. Check that no two atoms are in the same place.")

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from ase.data import atomic_numbers
+from tqdm import tqdm
 
-from data_lmdb import InputError, Structure, collate, find_pairs
+from data_lmdb import InputError, Structure, Summary, collate, find_pairs
 
 NEIGHBOUR_SAMPLE = 200  # structures; the mean only sets a scale
 
@@ -31,38 +33,37 @@ class Calibration:
     ignore_cell: bool = False
     """How the training data was read, and so how `evaluate` reads by default."""
     relative_to: Sequence[str] = ()
+    energy_unit: str | None = None
+    length_unit: str | None = None
+
+
+class Survey:
+    """One pass over the training data, in memory that does not grow with it."""
+
+    def __init__(self, data: Sequence[Structure]) -> None:
+        self.data, self.summary, self.fit = data, Summary(), _EnergyFit()
+        for structure in tqdm(data, desc="Surveying", unit=" structures", leave=False, disable=None, delay=2):
+            self.summary.add(structure)
+            if structure.energy is not None:
+                self.fit.add(structure)
 
 
 def calibrate(
-    data: Sequence[Structure],
+    survey: Survey,
     cutoff: float,
     charge_input: bool | None = None,
     spin_input: bool | None = None,
     isolated_energies: Mapping[int, float] | None = None,
 ) -> Calibration:
-    """One pass over the training data, in memory that does not grow with it."""
-    fit = _EnergyFit()
-    present = np.zeros(_EnergyFit.ELEMENTS, dtype=bool)
-    low, high = np.full(3, np.inf), np.full(3, -np.inf)
-    force_squares = force_count = 0.0
-    for structure in data:
-        present[structure.numbers] = True
-        extent = (len(structure.numbers), structure.charge, structure.spin)
-        low, high = np.minimum(low, extent), np.maximum(high, extent)
-        if structure.energy is not None:
-            fit.add(structure)
-        if structure.forces is not None:
-            force_squares += float(np.square(structure.forces).sum())
-            force_count += structure.forces.size
-    elements = np.flatnonzero(present).tolist()
-
+    data, summary = survey.data, survey.summary
+    assert summary.atoms_range and summary.charge_range and summary.spin_range
+    elements = sorted(atomic_numbers[symbol] for symbol in summary.elements)
     if isolated_energies and (missing := sorted(set(elements) - set(isolated_energies))):
         raise InputError(f"Isolated-atom energies are given, but not for atomic numbers {missing}. Give all or none.")
     given = np.array([isolated_energies[z] if isolated_energies else 0.0 for z in elements])
-    charge_used, spin_used = (
-        flag is not False and high[k] > low[k] for k, flag in ((1, charge_input), (2, spin_input))
-    )
-    fitted, state_energies, spread = fit.solve(elements, given, [charge_used, charge_used, spin_used])
+    charge_used = charge_input is not False and summary.charge_range[0] < summary.charge_range[1]
+    spin_used = spin_input is not False and summary.spin_range[0] < summary.spin_range[1]
+    fitted, state_energies, spread = survey.fit.solve(elements, given, [charge_used, charge_used, spin_used])
 
     sample = [data[int(index)] for index in np.linspace(0, len(data) - 1, min(len(data), NEIGHBOUR_SAMPLE))]
     pairs = sum(len(find_pairs(collate([structure]), cutoff)) for structure in sample)
@@ -71,11 +72,12 @@ def calibrate(
         reference_energies=(given if isolated_energies else fitted).tolist(),
         binding_energies=fitted.tolist() if isolated_energies else None,
         state_energies=state_energies.tolist(),
-        energy_scale=((force_squares / force_count) ** 0.5 if force_squares else spread) or 1.0,
+        # In symmetric crystals forces are rounding noise, and only the energies have a scale.
+        energy_scale=max(summary.force_rms or 0.0, spread) or 1.0,
         mean_neighbours=max(1.0, 2 * pairs / sum(len(structure.numbers) for structure in sample)),
-        atom_range=(int(low[0]), int(high[0])),
-        charge_range=(float(low[1]), float(high[1])),
-        spin_range=(float(low[2]), float(high[2])),
+        atom_range=tuple(map(int, summary.atoms_range)),
+        charge_range=tuple(summary.charge_range),
+        spin_range=tuple(summary.spin_range),
     )
 
 

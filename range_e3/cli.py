@@ -2,22 +2,30 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from data_lmdb import InputError, open_data, prepare, summarize
+from data_lmdb import Dataset, InputError, Subset, open_data, prepare, select, summarize
 from range_e3.demo import run_demo
 from range_e3.evaluation import error_table, evaluate
 from range_e3.inspection import describe_data, describe_model, model_facts
 from range_e3.model_file import load
-from range_e3.parsing import Parser, add_read_options, add_run_options, read_options, run_config
-from range_e3.training import TrainingDiverged, train
+from range_e3.parsing import Parser, add_read_options, add_run_options, open_for, read_options, run_config
+from range_e3.training import TrainingDiverged, TrainingInterrupted, train
 from range_e3.training.run_folder import require_new_folder
+
+logger = logging.getLogger("range_e3")
+
+
+def _speaks() -> bool:
+    """Under torchrun, only the first rank reports."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _demo(parser: ArgumentParser) -> Callable[[Namespace], None]:
@@ -29,15 +37,25 @@ def _demo(parser: ArgumentParser) -> Callable[[Namespace], None]:
 
 def _prepare(parser: ArgumentParser) -> Callable[[Namespace], None]:
     """Convert data files to LMDB shards."""
-    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="extended xyz, sGDML npz or RuNNer files")
+    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="files, globs, or a named set such as md22/DHA")
     parser.add_argument("--out", required=True, help="a new folder for the shards")
+    parser.add_argument("--workers", type=int, default=1, help="processes that convert")
+    parser.add_argument("--shard-mb", type=float, default=1024, help="largest size of a shard, in MiB")
     add_read_options(parser)
-    return lambda arguments: print(describe_data(prepare(arguments.sources, arguments.out, read_options(arguments))))
+
+    def run(arguments: Namespace) -> None:
+        if not 0 < arguments.shard_mb < 2**30:
+            raise InputError(f"--shard-mb is {arguments.shard_mb}, but must be a size above zero.")
+        sizes = {"workers": arguments.workers, "shard_bytes": int(arguments.shard_mb * 2**20)}
+        print(describe_data(prepare(arguments.sources, arguments.out, read_options(arguments), **sizes)))
+
+    return run
 
 
 def _inspect(parser: ArgumentParser) -> Callable[[Namespace], None]:
     """Describe shards, a data file, a model file or a run folder."""
     parser.add_argument("path", metavar="PATH")
+    parser.add_argument("--verify", action="store_true", help="compare every shard with its checksum")
     parser.add_argument("--json", action="store_true", help="print one JSON object, in eV and Å")
     add_read_options(parser)
 
@@ -46,9 +64,13 @@ def _inspect(parser: ArgumentParser) -> Callable[[Namespace], None]:
         if path.suffix == ".safetensors" or (path / "model.safetensors").is_file():
             facts = model_facts(load(path))
             print(json.dumps(facts) if arguments.json else describe_model(facts))
-        else:
-            summary = summarize(open_data(path, read_options(arguments), require_labels=False))
-            print(json.dumps(asdict(summary)) if arguments.json else describe_data(summary))
+            return
+        if arguments.verify:
+            Dataset(path).verify()
+            logger.info("Every shard matches its checksum.")
+        data = open_data(path, read_options(arguments), require_labels=False)
+        summary = data.manifest.summary if isinstance(data, Dataset) else summarize(data)
+        print(json.dumps(asdict(summary)) if arguments.json else describe_data(summary))
 
     return run
 
@@ -56,7 +78,13 @@ def _inspect(parser: ArgumentParser) -> Callable[[Namespace], None]:
 def _train(parser: ArgumentParser) -> Callable[[Namespace], None]:
     """Train a force field. Flags override the config file, wherever they stand."""
     add_run_options(parser)
-    return lambda arguments: print(error_table(train(run_config(arguments))["errors"].items()))
+
+    def run(arguments: Namespace) -> None:
+        errors = train(run_config(arguments))["errors"]
+        if _speaks():
+            print(error_table(errors.items()))
+
+    return run
 
 
 def _evaluate(parser: ArgumentParser) -> Callable[[Namespace], None]:
@@ -68,17 +96,21 @@ def _evaluate(parser: ArgumentParser) -> Callable[[Namespace], None]:
         "--group-by", metavar="KEY", help="a row for each value of a metadata key, atoms, charge or spin"
     )
     parser.add_argument("--out", help="a new folder for predictions.xyz, parity.png and errors.json")
+    parser.add_argument(
+        "--where", metavar="CONDITION", help="only structures that meet it, such as \"split == 'test'\""
+    )
     parser.add_argument("--device", default="cpu", help="a torch device")
     add_read_options(parser)
 
     def run(arguments: Namespace) -> None:
         out = require_new_folder(arguments.out) if arguments.out else None
-        model, options = load(arguments.model, device=arguments.device), read_options(arguments)
-        for name in ("ignore_cell", "relative_to"):
-            if arguments[name] is None and (trained := getattr(model.calibration, name)):
-                logging.getLogger(__name__).info("Reading with %s=%s, as in training.", name, trained)
-                options = replace(options, **{name: trained})
-        metrics = evaluate(model, open_data(arguments.data, options), arguments.group_by, out, arguments.data)
+        model = load(arguments.model, device=arguments.device)
+        data, source = open_for(model, arguments.data, arguments), arguments.data
+        if arguments.where:
+            data, source = Subset(data, select(data, arguments.where)), f"{source} where {arguments.where}"
+            if not data:
+                raise InputError(f"There is no structure in {source}.")
+        metrics = evaluate(model, data, arguments.group_by, out, source)
         if out:
             (out / "errors.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
         print(
@@ -96,14 +128,17 @@ _COMMANDS = {"demo": _demo, "prepare": _prepare, "inspect": _inspect, "train": _
 @contextmanager
 def command_line() -> Iterator[None]:
     """Progress on standard error, and one message instead of a traceback for what a user can mend."""
-    logger, handler = logging.getLogger("range_e3"), logging.StreamHandler(sys.stderr)
-    logger.setLevel(logging.INFO)
+    handler = logging.StreamHandler(sys.stderr)
+    logger.setLevel(logging.INFO if _speaks() else logging.WARNING)
     logger.addHandler(handler)
     try:
         yield
     except (InputError, TrainingDiverged, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(1) from None
+    except TrainingInterrupted as stop:
+        logger.info("%s", stop)
+        raise SystemExit(stop.exit_status) from None
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         raise SystemExit(130) from None

@@ -1,5 +1,6 @@
 """A backbone and a long-range block, joined into energies, forces and stress."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -78,15 +79,21 @@ class ForceField(nn.Module):
     def check(self, structure: Structure, source: str) -> None:
         """Refuse a structure that this model would get wrong without noticing. `source` names it in the message."""
         self._check_elements(structure.numbers.tolist(), source)
+        if len(structure.numbers) == 1 and not structure.pbc.any() and self.calibration.binding_energies is not None:
+            return  # an isolated atom, whose energy is given
         for name, value, default, used, trained in (
             ("charge", structure.charge, 0, self.config.charge_input, self.calibration.charge_range),
             ("spin", structure.spin, 1, self.config.spin_input, self.calibration.spin_range),
         ):
-            if trained and not used and value != default and not trained[0] - 1e-3 <= value <= trained[1] + 1e-3:
+            if not trained or trained[0] - 1e-3 <= value <= trained[1] + 1e-3:
+                continue
+            seen = f"was trained on {name} {' to '.join(f'{end:g}' for end in sorted(set(trained)))}"
+            if not used and value != default:  # the default also stands for "not given"
                 raise InputError(
-                    f"{source} has {name} {value:g}, but this model has no {name} input and was trained on "
-                    f"{name} {' to '.join(f'{end:g}' for end in sorted(set(trained)))}. Train on data that includes it."
+                    f"{source} has {name} {value:g}, but this model has no {name} input and {seen}. Train on data "
+                    f"that includes it, or set the structure's `{name}` key."
                 )
+            warnings.warn(f"A structure has {name} {value:g}, but this model {seen}.", stacklevel=1)
 
     def _check_elements(self, numbers: Iterable[int], source: str) -> None:
         if unknown := sorted(set(numbers) - set(self.calibration.elements)):
@@ -112,15 +119,15 @@ class ForceField(nn.Module):
     def _total(self, batch: Batch, species: Tensor, edges: Edges, learned: Tensor) -> Tensor:
         """Add the fitted and the fixed terms to the network's energies [atoms], in float64."""
         calibration = self.calibration
-        atomic = learned.double() * calibration.energy_scale
+        linear, quadratic, per_spin = calibration.state_energies
+        of_state = batch.charge * (linear + quadratic * batch.charge) + per_spin * (batch.spin - 1)
+        atomic = learned.double() * calibration.energy_scale + (of_state / batch.sizes)[batch.structure]
         if calibration.binding_energies is not None:
             atomic = (atomic + atomic.new_tensor(calibration.binding_energies)[species]) * self._bound(edges, species)
         if self.config.zbl:
             atomic = atomic + zbl_energy(batch.numbers, edges, self.config.cutoff)
         atomic = atomic + atomic.new_tensor(calibration.reference_energies)[species]
-        linear, quadratic, per_spin = calibration.state_energies
-        of_state = batch.charge * (linear + quadratic * batch.charge) + per_spin * (batch.spin - 1)
-        return of_state.index_add(0, batch.structure, atomic)
+        return atomic.new_zeros(len(batch)).index_add(0, batch.structure, atomic)
 
     def _bound(self, edges: Edges, species: Tensor) -> Tensor:  # [atoms]
         """0 for an atom alone, rising smoothly to exactly 1 once one neighbour is within 2/3 of the cutoff."""

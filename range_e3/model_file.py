@@ -1,43 +1,54 @@
 """Model files: safetensors weights, with everything else as JSON in the header."""
 
 import json
-import os
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from data_lmdb import InputError
 from range_e3.build import assemble
 from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
 from range_e3.force_field import ForceField
+from range_e3.saving import write_whole
 
 FORMAT_VERSION = 1
 _HEADER_KEY = "range_e3"
+_EXTRA = "extra/"  # the prefix of tensors that are not the model's
 
 
 def save(model: ForceField, path: str | Path) -> None:
+    save_with_extras(model, path, {}, None)
+
+
+def save_with_extras(model: ForceField, path: str | Path, tensors: Mapping[str, Tensor], values: Any) -> None:
+    """A model file that also carries other tensors and JSON values, which `load` passes over."""
     header = {
         "format_version": FORMAT_VERSION,
         "dtype": str(model.dtype).removeprefix("torch."),
         "config": asdict(model.config),
         "calibration": asdict(model.calibration),
+        "extra": values,
     }
-    weights = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
-    # Written aside and renamed, so that a kill or a full disk leaves the previous file whole.
-    partial = Path(f"{path}.partial")
-    with partial.open("wb") as file:
-        file.write(safetensors.torch.save(weights, {_HEADER_KEY: json.dumps(header)}))
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    named = model.state_dict() | {_EXTRA + name: tensor for name, tensor in tensors.items()}
+    named = {name: tensor.cpu().contiguous() for name, tensor in named.items()}
+    write_whole(path, safetensors.torch.save(named, {_HEADER_KEY: json.dumps(header)}))
 
 
 def load(path: str | Path, dtype: str | None = None, device: str = "cpu", fused: bool = True) -> ForceField:
     """The model in a file, or the best model of a run folder, in evaluation mode. By default it keeps its dtype."""
+    return load_with_extras(path, dtype, fused)[0].to(usable_device(device))
+
+
+def load_with_extras(
+    path: str | Path, dtype: str | None = None, fused: bool = True
+) -> tuple[ForceField, dict[str, Tensor], Any]:
     path = Path(path, "model.safetensors") if Path(path).is_dir() else Path(path)
     if not path.is_file():
         raise InputError(f"There is no model file at {path}. `range-e3 train --out DIR` writes DIR/model.safetensors.")
@@ -54,8 +65,10 @@ def load(path: str | Path, dtype: str | None = None, device: str = "cpu", fused:
         raise InputError(f"{path} has the unknown options {', '.join(unknown)}: {newer}")
     config, calibration = ModelConfig(**header["config"]), Calibration(**header["calibration"])
     model = assemble(config, calibration, dtype or header["dtype"], fused=fused)
+    # Copied into torch's own memory: the rounding of a matrix product can depend on its operands' alignment.
+    extras = {name.removeprefix(_EXTRA): weights.pop(name).clone() for name in list(weights) if name.startswith(_EXTRA)}
     model.load_state_dict(weights)
-    return model.to(usable_device(device))
+    return model, extras, header.get("extra")
 
 
 def usable_device(name: str) -> torch.device:

@@ -1,39 +1,74 @@
 """Flags and config files, from the dataclasses that define the options."""
 
+import logging
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jsonargparse import ArgumentParser, Namespace, set_parsing_settings
 
-from data_lmdb import InputError, ReadOptions
+from data_lmdb import InputError, ReadOptions, Structure, open_data
 from range_e3.config import ModelConfig
+from range_e3.force_field import ForceField
+from range_e3.model_file import load
 from range_e3.training import DataConfig, RunConfig, TrainConfig
+from range_e3.warm_start import inherited_options
+
+_OPTIONS = [option for section in (DataConfig, ModelConfig, TrainConfig) for option in fields(section)]
+_SWITCHES = {option.name for option in _OPTIONS if option.type in (bool, bool | None)}
+_LISTS = {option.name for option in _OPTIONS if "tuple" in str(option.type)} | {"seeds", "gaps"}
 
 
 class Parser(ArgumentParser):
-    """Takes --energy-key and --energy_key alike, and lets flags override a config file wherever they stand."""
+    """Takes options as people type them, and lets flags override a config file wherever they stand."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         set_parsing_settings(docstring_parse_attribute_docstrings=True)
         super().__init__(*arguments, **options)
 
     def parse_args(self, args: Sequence[str] | None = None, *more: Any, **options: Any) -> Namespace:  # type: ignore[override]
+        words = self._tidied(sys.argv[1:] if args is None else args)
+        arguments = super().parse_args(words, *more, **options)
+        if start := arguments.get("train.warm_start"):  # what is not given follows the trained model
+            trained = load(start)
+            self.set_defaults({f"model.{name}": value for name, value in inherited_options(trained).items()})
+            self.set_defaults({"train.dtype": str(trained.dtype).removeprefix("torch.")})
+            arguments = super().parse_args(words, *more, **options)
+        return arguments
+
+    def _tidied(self, args: Sequence[str]) -> list[str]:
         known = {flag.replace("_", "-"): flag for flag in self._option_string_actions}
         configs: list[str] = []
         others: list[str] = []
-        words = iter(sys.argv[1:] if args is None else args)
-        for word in words:
-            flag, equals, value = word.partition("=")
-            word = known.get(flag.replace("_", "-"), flag) + equals + value
-            if flag == "--config":
-                configs += [word] if equals else [word, next(words, "")]
-            else:
+        waiting = list(args)
+        while waiting:
+            word = waiting.pop(0)
+            spelled, equals, value = word.partition("=")
+            spelled = spelled.replace("_", "-")
+            flag = known.get(spelled) or known.get(spelled.replace("--", "--data.", 1))  # as `prepare` has them
+            if flag is None or self._option_string_actions[flag].nargs in (0, "+") or "print" in flag:
                 others.append(word)
-        return super().parse_args(configs + others, *more, **options)
+                continue
+            name, following = flag.replace("-", "_").rpartition(".")[2].lstrip("_"), [*waiting, "--"][0]
+            if not equals and name in _SWITCHES and following.lower() not in ("true", "false"):
+                value = "true"
+            elif not equals and following.startswith("--"):
+                self.error(f"{flag} needs a value.")
+            elif not equals:
+                value = waiting.pop(0)
+            if name in _LISTS and not value.startswith("[") and value != "null":
+                value = f"[{value}]"
+            (configs if flag == "--config" else others).append(f"{flag}={value}")
+        return configs + others
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if "Union subtypes" in message:  # say what was expected, without the account of each alternative
+            lines = [line.strip(" -") for line in message.splitlines()]
+            wanted = [line for line in lines if line.startswith("Expected") and "NoneType" not in line]
+            given = [line for line in lines if line.startswith("Given value:")]
+            message = " ".join([lines[0], *(f"{line}, or null." for line in wanted[:1]), *given[:1]])
         raise InputError(f"{message}\n`{self.prog} --help` lists the options.")
 
 
@@ -43,7 +78,7 @@ def add_read_options(parser: ArgumentParser) -> None:
     described.add_class_arguments(ReadOptions)
     helps = {action.dest: action.help for action in described._actions}
     special: dict[str, dict[str, Any]] = {
-        "ignore_cell": {"type": bool | None, "nargs": "?", "const": True, "metavar": "true|false"},
+        "ignore_cell": {"type": bool | None, "metavar": "[true|false]"},
         "relative_to": {"type": tuple[str, ...] | None, "metavar": "[KEY,...]"},
     }
     for name in (field.name for field in fields(ReadOptions)):
@@ -53,6 +88,22 @@ def add_read_options(parser: ArgumentParser) -> None:
 def read_options(arguments: Namespace) -> ReadOptions:
     given = {field.name: arguments[field.name] for field in fields(ReadOptions)}
     return ReadOptions(**{name: value for name, value in given.items() if value is not None})
+
+
+def open_for(model: ForceField, path: str, arguments: Namespace, require_labels: bool = True) -> Sequence[Structure]:
+    """Data for a trained model: read as its training data was, unless flags say otherwise."""
+    options = read_options(arguments)
+    for name in ("ignore_cell", "relative_to"):
+        if arguments[name] is None and (trained := getattr(model.calibration, name)):
+            logging.getLogger(__name__).info("Reading %s with %s=%s, as in training.", path, name, trained)
+            options = replace(options, **{name: trained})
+    for name in ("energy_unit", "length_unit"):
+        if arguments[name] is None and (unit := getattr(model.calibration, name)) and Path(path).is_file():
+            raise InputError(
+                f"The model's training data was read in {unit}, and {path} may or may not be the same. "
+                f"Give its unit with --{name.replace('_', '-')}."
+            )
+    return open_data(path, options, require_labels)
 
 
 def add_run_options(parser: ArgumentParser) -> None:

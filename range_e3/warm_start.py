@@ -14,7 +14,7 @@ def attach_masters(local: ForceField, seed: int = 0, fused: bool = True, **optio
     """A new model with a copy of the backbone. `options` are the long-range fields of `ModelConfig`."""
     if local.config.long_range != "none":
         raise InputError("This model has a long-range block already. Masters can be attached to a local model only.")
-    backbone = {option.name: getattr(local.config, option.name) for option in fields(BackboneConfig)}
+    backbone = inherited_options(local)
     _refuse_conflicts(backbone, options)
     config = ModelConfig(**options | backbone)
     model = assemble(config, local.calibration, str(local.dtype).removeprefix("torch."), seed, fused)
@@ -26,13 +26,18 @@ def attach_masters(local: ForceField, seed: int = 0, fused: bool = True, **optio
     return model.to(local.device)
 
 
+def inherited_options(trained: ForceField) -> dict[str, Any]:
+    """What a warm start cannot change: the backbone's options, and those of a block if there is one."""
+    fixed = BackboneConfig if trained.config.long_range == "none" else ModelConfig
+    return {option.name: getattr(trained.config, option.name) for option in fields(fixed)}
+
+
 def continue_from(trained: ForceField, config: ModelConfig, seed: int) -> ForceField:
-    """The model that a warm start begins with. Options that `config` leaves at their default follow `trained`."""
-    defaults = asdict(ModelConfig())
-    chosen = {name: value for name, value in asdict(config).items() if value != defaults[name]}
+    """The model that a warm start begins with. Options that are None follow `trained`; the others must agree."""
+    chosen = {name: value for name, value in asdict(config).items() if value is not None}
     if trained.config.long_range == "none":
         return attach_masters(trained, seed, **chosen)
-    _refuse_conflicts(asdict(trained.config), chosen)
+    _refuse_conflicts(inherited_options(trained), chosen)
     return trained
 
 

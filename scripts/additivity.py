@@ -1,10 +1,9 @@
 """Measure how much models change two molecules' energy and forces when they share a structure but are far apart."""
 
-from data_lmdb import open_data
 from range_e3 import load
 from range_e3.cli import command_line
 from range_e3.evaluation.additivity import additivity_errors
-from range_e3.parsing import Parser, add_read_options, read_options
+from range_e3.parsing import Parser, add_read_options, open_for
 from range_e3.studies.results import VariantResult, find_models, plus_minus
 from range_e3.tables import text_table
 
@@ -17,11 +16,12 @@ def main() -> None:
     add_read_options(parser)
     with command_line():
         arguments = parser.parse_args()
-        data = open_data(arguments.data, read_options(arguments), require_labels=False)
         rows = [["model", "gap (Å)", "energy RMSE (meV/atom)", "force RMSE (meV/Å)", "n"]]
         for name, paths in find_models(arguments.models).items():
+            models = [load(path) for path in paths]
+            data = open_for(models[0], arguments.data, arguments, require_labels=False)
             for gap in arguments.gaps:
-                errors = [additivity_errors(load(path), data, gap).metrics() for path in paths]
+                errors = [additivity_errors(model, data, gap).metrics() for model in models]
                 result = VariantResult(name, [{"errors": {"pairs": metrics}} for metrics in errors])
                 columns = [result.mean_and_spread(("pairs", key)) for key in ("energy_rmse_per_atom", "forces_rmse")]
                 rows.append([name, f"{gap:g}", *(plus_minus(*column) for column in columns), str(len(paths))])

@@ -1,10 +1,9 @@
 """Plot models' energies along a scan, beside its labels."""
 
-from data_lmdb import open_data
 from range_e3 import load
 from range_e3.cli import command_line
 from range_e3.evaluation.scans import plot_scans
-from range_e3.parsing import Parser, add_read_options, read_options
+from range_e3.parsing import Parser, add_read_options, open_for
 from range_e3.studies.results import find_models
 
 
@@ -19,7 +18,7 @@ def main() -> None:
     with command_line():
         arguments = parser.parse_args()
         models = {name: [load(path) for path in paths] for name, paths in find_models(arguments.models).items()}
-        scan = open_data(arguments.scan, read_options(arguments))
+        scan = open_for(next(iter(models.values()))[0], arguments.scan, arguments)
         plot_scans(models, scan, arguments.along, axis_label=arguments.label).savefig(arguments.out)
 
 

@@ -55,6 +55,21 @@ def test_a_charge_that_the_model_cannot_see_is_refused(build):
             atoms.get_forces()
 
 
+def test_a_state_outside_the_training_range_is_pointed_out(build):
+    model = build(spin_input=True)
+    model.calibration = replace(model.calibration, spin_range=(1, 3))
+    with pytest.warns(UserWarning, match="spin 9, but this model was trained on spin 1 to 3"):
+        attached(molecule("H2O", info={"spin": 9}), model).get_forces()
+
+
+def test_forces_come_in_any_gradient_mode(build):
+    model = build()
+    calculator = range_e3.Calculator(model)
+    with torch.inference_mode():
+        inside = calculator.get_forces(molecule("H2O"))
+    np.testing.assert_allclose(inside, attached(molecule("H2O"), model).get_forces(), atol=1e-12)
+
+
 def test_an_unknown_element_is_named(build):
     with pytest.raises(InputError, match="contains S, but this model knows H, C, O only"):
         attached(molecule("SH2"), build()).get_potential_energy()

@@ -2,7 +2,11 @@ import numpy as np
 import pytest
 
 from data_lmdb import InputError, Structure
-from range_e3.calibration import calibrate
+from range_e3 import calibration as fitting
+
+
+def calibrate(data, *arguments, **options):
+    return fitting.calibrate(fitting.Survey(data), *arguments, **options)
 
 
 def chain(numbers, energy, **labels):
@@ -28,6 +32,11 @@ def test_one_composition_gets_the_minimum_norm_fit():
 def test_the_scale_is_the_rms_of_the_forces_that_are_present():
     data = [chain([1, 1], 0.0, forces=np.full((2, 3), -0.25)), chain([1, 1], 0.0)]
     assert calibrate(data, 3.0).energy_scale == 0.25
+
+
+def test_forces_that_are_only_noise_do_not_set_the_scale():
+    data = [chain([29, 29], energy, forces=np.full((2, 3), 1e-6)) for energy in (-7.0, -7.4)]
+    assert calibrate(data, 3.0).energy_scale == pytest.approx(0.1)
 
 
 def test_charge_and_spin_take_only_what_composition_cannot_explain():

@@ -18,7 +18,8 @@ from ase.calculators.singlepoint import SinglePointCalculator
 import data_lmdb
 import range_e3
 from range_e3.cli import main
-from range_e3.training.loop import Trainer
+from range_e3.training.loop import Loop
+from range_e3.training.trainer import Trainer
 
 SMALL = {"cutoff": 3.0, "channels": 4, "edge_degree": 2, "radial_widths": [8], "heads": 2, "master_channels": 8}
 
@@ -69,7 +70,12 @@ def log_of(folder):
 
 def test_training_learns_and_leaves_a_whole_run_folder(trained):
     names = {"config.yaml", "last.safetensors", "learning_curve.png", "metrics.jsonl", "model.safetensors"}
-    assert {path.name for path in trained.iterdir()} == names | {"summary.json"}
+    assert {path.name for path in trained.iterdir()} == names | {
+        "summary.json",
+        "checkpoint.safetensors",
+        "train_indices.npy",
+        "valid_indices.npy",
+    }
     log, summary = log_of(trained), json.loads((trained / "summary.json").read_text())
     assert [row["epoch"] for row in log] == list(range(1, 26))  # the flag beat the file that came after it
     assert log[-1]["train_loss"] < 0.15 * log[0]["train_loss"]
@@ -114,10 +120,10 @@ def test_a_saved_config_repeats_its_run_exactly_and_a_seed_keeps_the_split(run, 
 def test_early_stopping_keeps_the_best_model_apart_from_the_last(train, tmp_path, monkeypatch):
     def worsen(self, *_):
         with torch.no_grad():
-            self.average.backbone.readouts[0][0].weight.mul_(30)
-        return 1.0
+            self.trainer.average.backbone.readouts[0][0].weight.mul_(30)
+        self.progress.steps, self.progress.seconds_computing = 1, 1.0
 
-    monkeypatch.setattr(Trainer, "epoch", worsen)
+    monkeypatch.setattr(Loop, "train_epoch", worsen)
     train("--train.epochs", 20, "--train.patience", 3)
     assert len(log_of(tmp_path / "run")) == 4
     best, last = (
@@ -171,7 +177,7 @@ def test_isolated_atoms_are_honoured(train, data, tmp_path, inside):
 def test_conditions_split_the_data_without_overlap(train, tmp_path):
     flags = ["--data.test_where", "index % 4 == 3", "--data.valid_where", "index < 8"]
     out = train(*flags, "--data.train_where", "kind == 'CH4'", "--model.long_range", "none")
-    assert out[0] == 1 and "validation structure 0 contains O, but this model knows H, C only" in out[2]
+    assert out[0] == 1 and "structure 0 (in the valid set) contains O, but this model knows H, C only" in out[2]
     out = train(*flags, "--data.train_where", "index < 32")[1]
     assert [line.split()[:2] for line in out.splitlines()[2:]] == [["train", "18"], ["valid", "6"], ["test", "10"]]
 
@@ -188,10 +194,103 @@ def test_a_warm_start_goes_on_from_a_local_model(train, tmp_path, frozen):
 
 
 def test_a_model_with_masters_goes_on_as_it_is(train, trained, tmp_path):
+    assert "cutoff is 5.0, but" in train("--train.warm_start", trained, "--model.cutoff", 5)[2]  # though a default
     assert "masters is 3, but the trained model has 2" in train("--train.warm_start", trained, "--model.masters", 3)[2]
     train("--train.warm_start", trained, "--train.learning_rate", 1e-9)
     best = min(row["valid_loss"] for row in log_of(trained))
     assert log_of(tmp_path / "run")[0]["valid_loss"] == pytest.approx(best, rel=1e-3)
+
+
+def test_a_saved_config_leaves_open_what_was_open(run, trained, tmp_path):
+    flags = ["--model.range_variant", "paper", "--model.layers", 3, "--train.epochs", 1, "--out", tmp_path / "run"]
+    run("train", "--config", trained / "config.yaml", *flags)
+    config = range_e3.load(tmp_path / "run").config
+    assert (config.residual, config.smooth_scores, config.range_layers) == (False, False, (0, 1, 2))
+
+
+def test_units_apply_to_files_beside_shards_and_are_never_forgotten(run, train, data, tmp_path):
+    run("prepare", data, "--energy-unit", "kcal/mol", "--out", tmp_path / "shards")
+    table = train("--data.valid", data, "--energy-unit", "kcal/mol", source=tmp_path / "shards")[1].splitlines()
+    assert table[2].split()[1:] == table[3].split()[1:]
+    assert "read in kcal/mol" in run("evaluate", tmp_path / "run", data)[2]
+    assert run("evaluate", tmp_path / "run", data, "--energy-unit", "kcal/mol")[1].split()[-7:] == table[3].split()[1:]
+    assert "cannot apply" in train("--energy-unit", "kcal/mol", source=tmp_path / "shards", out="other")[2]
+
+
+def test_flags_as_people_type_them(run, data, tmp_path):
+    flags = ["--model.range-layers", 1, "--model.radial_widths", "8,8", "--model.zbl", "--ignore-cell", "--seed=2"]
+    parsed = yaml.safe_load(run("train", *flags, "--data.train", data, "--out", "run", "--print_config")[1])
+    assert (parsed["model"]["range_layers"], parsed["model"]["radial_widths"]) == ([1], [8, 8])
+    assert parsed["model"]["zbl"] and parsed["data"]["ignore_cell"] and parsed["seed"] == 2
+    assert run("prepare", "--ignore-cell", data, "--out", tmp_path / "shards")[0] == 0
+    error = run("train", "--train.patience", "none")[2].splitlines()
+    assert len(error) == 2 and "patience" in error[0] and "or null" in error[0]
+
+
+def splits_of(folder):
+    return {path.name.partition("_")[0]: np.load(path).tolist() for path in folder.glob("*_indices.npy")}
+
+
+def test_splits_by_mark_by_group_and_from_saved_indices(run, train, tmp_path):
+    marks = ["train", "train", "valid", "test"] * 4
+    waters = [molecule("H2O", info={"split": mark, "molecule": f"m{n // 4}"}) for n, mark in enumerate(marks)]
+    source = write_labelled(tmp_path / "marked.xyz", waters)
+    train(source=source, out="marked")
+    expected = {name: [n for n, mark in enumerate(marks) if mark == name] for name in set(marks)}
+    assert splits_of(tmp_path / "marked") == expected
+    assert (
+        json.loads(run("evaluate", tmp_path / "marked", source, "--where", "split == 'test'", "--json")[1])[
+            "structures"
+        ]
+        == 4
+    )
+
+    source.write_text(source.read_text().replace("split=", "unused="))
+    train("--data.split_by", "molecule", "--data.valid_fraction", 0.25, source=source, out="grouped")
+    grouped = splits_of(tmp_path / "grouped")
+    assert len(grouped["valid"]) == 4 and len({index // 4 for index in grouped["valid"]}) == 1
+
+    saved = [word for name in expected for word in (f"--data.{name}_indices", tmp_path / f"marked/{name}_indices.npy")]
+    train(*saved, source=source, out="saved")
+    assert splits_of(tmp_path / "saved") == expected
+    assert (
+        "another set has taken"
+        in train(*saved, "--data.test_indices", tmp_path / "marked/valid_indices.npy", source=source)[2]
+    )
+
+
+def test_a_random_split_leaves_every_element_in_training(train, data, tmp_path):
+    source = tmp_path / "rare.xyz"
+    structures = ase.io.read(data, ":")
+    structures[data_lmdb.random_split(40, 0.05, 0)[1][0]] = molecule("NH3")
+    assert train(source=write_labelled(source, structures))[0] == 0
+    assert 7 in range_e3.load(tmp_path / "run").calibration.elements
+
+
+def test_verify_finds_a_flipped_bit(run, data, tmp_path):
+    assert run("prepare", data, data, "--out", tmp_path / "shards", "--shard-mb", 0.04, "--workers", 2)[0] == 0
+    shards = sorted((tmp_path / "shards").glob("*.lmdb"))
+    assert len(shards) > 1 and run("inspect", tmp_path / "shards", "--verify")[0] == 0
+    content = bytearray(shards[-1].read_bytes())
+    content[-1] ^= 1
+    shards[-1].write_bytes(content)
+    status, _, error = run("inspect", tmp_path / "shards", "--verify")
+    assert status == 1 and shards[-1].name in error
+
+
+def test_tensorboard_gets_the_log(train, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train("--train.tensorboard")
+    scalars = events.EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("valid/forces_rmse")
+    logged = [row["valid"]["forces_rmse"] for row in log_of(tmp_path / "run")]
+    assert [scalar.value for scalar in scalars] == pytest.approx(logged)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_training_on_cuda_follows_the_cpu(train, tmp_path):
+    flags = ["--train.dtype", "float64", "--train.optimizer", "adam"]
+    assert train(*flags, out="cpu")[0] == train(*flags, "--train.device", "cuda", "--train.workers", 2)[0] == 0
+    assert log_of(tmp_path / "run")[-1]["valid"] == pytest.approx(log_of(tmp_path / "cpu")[-1]["valid"], rel=1e-5)
 
 
 def test_evaluate_reads_as_training_did(run, train, tmp_path):
@@ -237,7 +336,7 @@ def test_a_finished_run_is_never_overwritten(run, trained, data):
     before = {path: path.read_bytes() for path in trained.iterdir()}
     for words in (["train", "--data.train", data], ["evaluate", trained, data], ["prepare", data], ["demo"]):
         status, _, error = run(*words, "--out", trained)
-        assert status == 1 and "not an empty folder" in error
+        assert status == 1 and "another --out" in error
     assert before == {path: path.read_bytes() for path in trained.iterdir()}
 
 

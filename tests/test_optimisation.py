@@ -11,9 +11,9 @@ from data_lmdb import Structure, collate
 from range_e3 import Prediction
 from range_e3.evaluation import Errors
 from range_e3.training import TrainConfig
-from range_e3.training.loop import Trainer
-from range_e3.training.loss import batch_mean_squares, weighted_loss
+from range_e3.training.loss import label_counts, mean_square_shares, root, squared_loss
 from range_e3.training.soap import Soap
+from range_e3.training.trainer import Trainer
 
 
 def test_loss_and_metrics_share_one_mask_for_each_label():
@@ -34,8 +34,8 @@ def test_loss_and_metrics_share_one_mask_for_each_label():
     assert errors.metrics() == pytest.approx(expected | {"stress_mae": 0.25, "stress_rmse": 0.25})
 
     config = TrainConfig(energy_weight=8, forces_weight=4, stress_weight=32)
-    for mean_squares in (batch_mean_squares(prediction, batch), errors.mean_squares()):
-        assert float(weighted_loss(mean_squares, config, energy_scale=2)) == pytest.approx((13 + 1 + 2) ** 0.5 / 2)
+    for mean_squares in (mean_square_shares(prediction, batch, label_counts(batch)), errors.mean_squares()):
+        assert float(root(squared_loss(mean_squares, config, energy_scale=2))) == pytest.approx((13 + 1 + 2) ** 0.5 / 2)
 
 
 def test_soap_is_adam_on_vectors():
@@ -76,7 +76,7 @@ def test_a_step_clips_averages_and_follows_the_schedule(build, batch):
     model = build()
     trainer = Trainer(model, TrainConfig(learning_rate=0.8, warmup=0.2, clip=1e-3, average_decay=0.05), total_steps=10)
     before = torch.nn.utils.parameters_to_vector(model.parameters())
-    trainer.step(batch)
+    trainer.step([batch])
     after, average = (torch.nn.utils.parameters_to_vector(each.parameters()) for each in (model, trainer.average))
     torch.testing.assert_close(average, 0.05 * before + 0.95 * after)
     assert torch.nn.utils.get_total_norm([w.grad for w in model.parameters()]).item() == pytest.approx(1e-3, rel=1e-3)
@@ -86,10 +86,22 @@ def test_a_step_clips_averages_and_follows_the_schedule(build, batch):
     assert rates == pytest.approx([0.4, 0.8, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1])
 
 
+def test_the_gradient_is_that_of_the_loss(build, batch):
+    model = build()
+    trainer = Trainer(model, TrainConfig(gate_penalty=0), total_steps=1)
+    weights, gradient = torch.nn.utils.parameters_to_vector(model.parameters()).detach(), trainer.gradient([batch])[1]
+    direction = torch.randn(len(weights), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    losses = []
+    for sign in (1, -1):
+        torch.nn.utils.vector_to_parameters(weights + sign * 1e-6 * direction, model.parameters())
+        losses.append(trainer.gradient([batch])[0])
+    assert (gradient @ direction).item() == pytest.approx((losses[0] - losses[1]).item() / 2e-6, rel=1e-6)
+
+
 def test_the_penalty_pulls_on_the_gate_alone(build, batch):
     models = [build(), build()]
     for model, penalty in zip(models, (0.0, 0.25), strict=True):
-        Trainer(model, TrainConfig(gate_penalty=penalty, clip=1e9), total_steps=1).step(batch)
+        Trainer(model, TrainConfig(gate_penalty=penalty, clip=1e9), total_steps=1).step([batch])
     free, pulled = ({name: weight.grad for name, weight in model.named_parameters()} for model in models)
     assert (pulled.pop("long_range.gate.p1") - free["long_range.gate.p1"]).item() == pytest.approx(0.25)
     assert all(torch.equal(gradient, free[name]) for name, gradient in pulled.items())

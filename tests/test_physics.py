@@ -25,7 +25,7 @@ BLOCKS = {
     "degree-1": {"master_degree": 1},
     "degree-2": {"master_degree": 2},
     "degree-3": {"master_degree": 3},
-    "cell-waves": {"master_degree": 2, "periodic_encoding": True, "solid_harmonics": False},
+    "cell-waves": {"master_degree": 2, "periodic_encoding": True, "solid_harmonics": True},
 }
 ROTATION = Rotation.from_rotvec([0.3, -1.1, 0.7]).as_matrix()
 
@@ -290,7 +290,8 @@ def test_an_atom_alone_has_exactly_its_given_energy_and_leaves_smoothly(build):
         model.calibration, reference_energies=[-13.6, -1e3, -2e3], binding_energies=[-3, -7, -5]
     )
     dimers = [Atoms("OH", [[0, 0, 0], [0, 0, distance]]) for distance in (3.5, 2.9999, 2.5, 2.5 + 1e-6, 2.5 - 1e-6)]
-    energy, forces, _ = predict(model, Atoms("H"), *dimers)
+    model.calibration = replace(model.calibration, state_energies=[7, 2, 0.5])
+    energy, forces, _ = predict(model, Atoms("H", info={"spin": 2}), *dimers)
     assert energy[:2].tolist() == [-13.6, -2013.6]
     assert abs(energy[2] + 2013.6) < 1e-8 and abs(energy[3] + 2013.6) > 0.1
     assert_close(forces[6, 2], (energy[5] - energy[4]) / 2e-6, 1e-6)

@@ -60,8 +60,7 @@ def test_a_study_runs_what_is_missing_and_shows_what_failed(script, tmp_path):
     assert "pending seeds" in ablate("--report")[1]
     (done,) = out.glob("local-*/seed-7/summary.json")
     written = done.stat().st_mtime_ns
-    (done.parents[1] / "seed-4").mkdir()
-    (done.parents[1] / "seed-4/config.yaml").write_text("left by a run that was killed")
+    assert "--seeds [3]" in ablate("--seed", 3)[2]
 
     status, table, error = ablate("--jobs", 2)
     assert status == 1 and "atoms > 99" in error and done.stat().st_mtime_ns == written

@@ -82,5 +82,7 @@ def load_library(source: str, compiler: Compiler) -> ctypes.CDLL:
                 _run([*compiler.command, "-o", str(built)], source)
             except subprocess.CalledProcessError as error:
                 raise RuntimeError(f"{compiler.command[0]} failed on a kernel:\n{error.stderr[-2000:]}") from None
+            with built.open("rb") as file:  # or a crash of the machine could leave an empty library in the cache
+                os.fsync(file.fileno())
             built.replace(path)
     return ctypes.CDLL(str(path))

@@ -122,7 +122,8 @@ int run(const Call *call) {
         for (int k = 0; k < OPERANDS; k++) {
             Span span = reach[part][k];
             data[k] = call->data[k];
-            if (span.begin < 0 || span.end > call->length[k]) {
+            int left_unwritten = k >= INPUTS && !is_scattered(k) && call->length[k] != call->rows;
+            if (span.begin < 0 || span.end > call->length[k] || left_unwritten) {
                 status[part] = OUT_OF_RANGE;
             } else if (is_scattered(k) && part == 0) {
                 memset(data[k], 0, call->length[k] * ROW_LENGTH[k] * sizeof(real));

@@ -15,7 +15,7 @@ def additivity_errors(model: ForceField, data: Sequence[Structure], gap: float, 
     """Errors on random pairs of structures `gap` Å apart, against the same model's values for each alone."""
     if gap < model.config.cutoff:
         raise InputError(f"The gap is {gap} Å, but must be at least the model's cutoff, {model.config.cutoff} Å.")
-    return measure(model, _distant_pairs(model, data, gap, pairs))
+    return measure(model, list(_distant_pairs(model, data, gap, pairs)))
 
 
 def _distant_pairs(model: ForceField, data: Sequence[Structure], gap: float, pairs: int) -> Iterator[Structure]:

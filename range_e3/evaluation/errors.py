@@ -43,6 +43,11 @@ class Errors:
             self.absolute[name] += residual.abs().sum().item()
             self.squared[name] += residual.square().sum().item()
 
+    def merge(self, other: "Errors") -> None:
+        for kind, sums in vars(other).items():
+            for name, value in sums.items():
+                getattr(self, kind)[name] += value
+
     def mean_squares(self) -> dict[str, float]:
         return {name: self.squared[name] / count for name, count in self.values.items() if count}
 

@@ -2,16 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
-from data_lmdb import Batch, InputError, Structure, collate
+from data_lmdb import Batch, InputError, Structure, load_batches, plan_batches, sizes_of
 from range_e3.evaluation.errors import Errors
 from range_e3.evaluation.outputs import ParityPlot, append_predictions
 from range_e3.force_field import ForceField, Prediction
+from range_e3.ranks import ALONE, Ranks
 from range_e3.tables import text_table
 
 BATCH_ATOMS = 500  # larger batches are no faster on a CPU
@@ -19,34 +22,26 @@ UNGROUPED = "(none)"
 
 
 def predictions(
-    model: ForceField, data: Iterable[Structure]
-) -> Iterator[tuple[list[Structure], Batch, Prediction]]:  # on the CPU
-    """In batches of about `BATCH_ATOMS` atoms, with stress wherever there is a label for it or a bulk cell."""
-    for structures in _batches(data):
-        batch = collate(structures)
-        stress = bool((batch.has_stress | batch.pbc.all(1)).any())
-        energy, forces, stresses = model(batch.to(model.device), stress)
-        yield structures, batch, Prediction(energy.cpu(), forces.cpu(), None if stresses is None else stresses.cpu())
+    model: ForceField, data: Sequence[Structure], ranks: Ranks = ALONE, workers: int = 0
+) -> Iterator[tuple[np.ndarray, Batch, Prediction]]:  # the batch's indices; all on the CPU
+    """This rank's batches, which are cut the same for any number of ranks. With stress for labelled or bulk cells."""
+    plan = plan_batches(sizes_of(data), np.arange(len(data)), None, BATCH_ATOMS)
+    mine = [plan[number] for number in range(ranks.rank, len(plan), ranks.size)]
+    with closing(load_batches(data, mine, model.config.cutoff, workers)) as batches:
+        for indices, batch in zip(mine, batches, strict=True):
+            stress = bool((batch.has_stress | batch.pbc.all(1)).any())
+            energy, forces, stresses = model(batch.to(model.device), stress)
+            yield indices, batch, Prediction(energy.cpu(), forces.cpu(), None if stresses is None else stresses.cpu())
 
 
-def _batches(data: Iterable[Structure]) -> Iterator[list[Structure]]:
-    structures: list[Structure] = []
-    atoms = 0
-    for structure in data:
-        if structures and atoms + len(structure.numbers) > BATCH_ATOMS:
-            yield structures
-            structures, atoms = [], 0
-        structures.append(structure)
-        atoms += len(structure.numbers)
-    if structures:
-        yield structures
-
-
-def measure(model: ForceField, data: Iterable[Structure]) -> Errors:
-    errors = Errors()
-    for _, batch, prediction in predictions(model, data):
-        errors.add(prediction, batch)
-    return errors
+def measure(model: ForceField, data: Sequence[Structure], ranks: Ranks = ALONE, workers: int = 0) -> Errors:
+    """Every rank gets the errors of the whole data, with each structure counted once."""
+    mine, total = Errors(), Errors()
+    for _, batch, prediction in predictions(model, data, ranks, workers):
+        mine.add(prediction, batch)
+    for part in ranks.gather(mine):
+        total.merge(part)
+    return total
 
 
 def evaluate(
@@ -68,8 +63,10 @@ def evaluate(
 
     total, parity = Errors(), ParityPlot(model.calibration)
     groups: dict[Any, Errors] = defaultdict(Errors)
-    progress = tqdm(data, desc="Evaluating", unit=" structures", leave=False, disable=None)
-    for structures, batch, prediction in predictions(model, progress):
+    progress = tqdm(total=len(data), desc="Evaluating", unit=" structures", leave=False, disable=None)
+    for indices, batch, prediction in predictions(model, data):
+        structures = [data[index] for index in indices]
+        progress.update(len(indices))
         total.add(prediction, batch)
         if group_by is not None:
             labels = [_properties(structure).get(group_by, UNGROUPED) for structure in structures]
@@ -78,6 +75,7 @@ def evaluate(
         if out is not None:
             append_predictions(out / "predictions.xyz", structures, prediction)
             parity.add(prediction, batch)
+    progress.close()
     if out is not None:
         parity.save(out / "parity.png")
     if group_by is None:

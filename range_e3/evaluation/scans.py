@@ -32,6 +32,8 @@ def plot_scans(
         if structure.energy is None or not isinstance(structure.metadata.get(along), int | float):
             keys = ", ".join(structure.metadata) or "none"
             raise InputError(f"Structure {index} needs an energy and a number under {along!r}. Its keys: {keys}.")
+        for members in models.values():
+            members[0].check(structure, f"Structure {index}")
         groups.setdefault(str(structure.metadata.get(panels or "", "")), []).append(structure)
 
     figure, axes = new_figure(len(groups), width=5.0, height=3.8)

@@ -25,7 +25,7 @@ def cell_waves(batch: Batch) -> Tensor:  # [atoms, WINDOWS], float64; zero for a
     lattice = batch.cell * batch.pbc[:, :, None]
     gram = lattice @ lattice.mT + torch.diag_embed(~batch.pbc)
     dual = torch.linalg.solve(gram, lattice)  # rows b with b_m · a_n = δ_mn
-    size = torch.linalg.det(gram) ** (0.5 / batch.pbc.sum(1).clamp(min=1))
+    size = torch.linalg.det(gram) ** (0.5 / batch.pbc.sum(1).clamp(min=1).to(gram.dtype))
     orders, present = _orders(batch, dual.detach() * size.detach()[:, None, None])
 
     waves = orders @ dual  # [structures, waves, 3], k / 2π

@@ -28,6 +28,8 @@ def run_study(arguments: Namespace, variants: Variants) -> None:
     """Ends with status 1 if a run that it made has failed."""
     if arguments.jobs < 1:
         raise InputError(f"jobs is {arguments.jobs}, but must be at least 1.")
+    if arguments.seed:
+        raise InputError(f"A study has several seeds, so seed would be ignored. Give --seeds [{arguments.seed}].")
     cells = plan(run_config(arguments), variants, arguments.seeds)
     if arguments["list"]:
         for index, cell in enumerate(cells):

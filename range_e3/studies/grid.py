@@ -15,6 +15,7 @@ from data_lmdb import InputError
 from data_lmdb.errors import located
 from range_e3.parsing import Parser, add_run_options, run_config
 from range_e3.training import RunConfig
+from range_e3.training.run_folder import FREE_OPTIONS
 
 MOST_CELLS = 10_000
 Variants = Mapping[str, Mapping[str, Any]]
@@ -88,11 +89,11 @@ def plan(recipe: RunConfig, variants: Variants, seeds: Sequence[int]) -> list[Ce
                 options[section][option] = value
             configs[name] = run_config(parser.parse_object(options))
         identity = {section: asdict(getattr(configs[name], section)) for section in ("data", "model", "train")}
-        for section, option in [
-            *product(["data"], ["train", "valid", "test", "isolated_atoms"]),
-            ("train", "warm_start"),
-        ]:
+        paths = [("data", option) for option in FREE_OPTIONS["data"]] + [("train", "warm_start")]
+        for section, option in paths:
             identity[section][option] = identity[section][option] and content(identity[section][option])
+        for option in FREE_OPTIONS["train"]:
+            del identity["train"][option]
         digest = hashlib.sha256(json.dumps([name, identity], sort_keys=True).encode()).hexdigest()[:8]
         folders[name] = Path(
             recipe.out, f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')[:60] or 'variant'}-{digest}"

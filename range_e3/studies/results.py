@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from data_lmdb import InputError
 from range_e3.plots import new_figure
 from range_e3.studies.grid import Cell
 from range_e3.tables import latex_table, markdown_table, printable, spreadsheet_text, text_table
@@ -61,8 +62,10 @@ def find_models(paths: Sequence[str]) -> dict[str, list[Path]]:
     found = {}
     for path in map(Path, paths):
         seeds = sorted(summary.parent for summary in path.glob("seed-*/summary.json"))
-        name = path.name.rpartition("-")[0]
-        found[name if seeds and name not in found else str(path)] = seeds or [path]
+        name = path.name.rpartition("-")[0] if seeds else str(path)
+        if name in found:
+            raise InputError(f"Two paths stand for {name}, perhaps from two recipes. Leave out {path} or the other.")
+        found[name] = seeds or [path]
     return found
 
 

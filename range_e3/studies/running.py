@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -40,7 +39,6 @@ def _run(cell: Cell, threads: int) -> None:
         if cell.finished:
             return
         logger.info("%s: training, with its log in %s", title, cell.log)
-        shutil.rmtree(cell.folder, ignore_errors=True)  # what an attempt that was cut short has left
         cell.failure.unlink(missing_ok=True)
         config = cell.folder.with_suffix(".yaml")
         config.write_text(yaml.safe_dump(asdict(cell.config), sort_keys=False), encoding="utf-8")

@@ -24,8 +24,16 @@ class DataConfig(ReadOptions):
     """Validate on the structures that meet this condition. Without `valid`, they are taken out of the training data."""
     test_where: str | None = None
     """The same for the test set."""
+    train_indices: str | None = None
+    """A .npy or text file of the structures to train on, counted from 0. Each run folder holds its own."""
+    valid_indices: str | None = None
+    """The same for validation: they index `valid` if that is given, and otherwise the training data."""
+    test_indices: str | None = None
+    """The same for the test set."""
     valid_fraction: float = 0.05
-    """Share of the training data to validate on, without `valid` and `valid_where`."""
+    """Share of the training data to validate on, if nothing else picks a validation set."""
+    split_by: str | None = None
+    """A metadata key, such as molecule. That split then keeps the structures that share its value on one side."""
     split_seed: int = 0
     """Seed of that split, which the run's seed leaves alone."""
     isolated_atoms: str | None = None
@@ -42,8 +50,12 @@ class TrainConfig:
 
     epochs: int = 100
     """Passes over the training data. The schedule spans them."""
-    batch_size: int = 8
-    """Structures in a step."""
+    batch_size: int | None = None
+    """Most structures in a batch, over all ranks (default: 8, unless batch_atoms is given)."""
+    batch_atoms: int | None = None
+    """Most atoms in a batch, over all ranks. A larger structure goes alone."""
+    accumulate: int = 1
+    """Batches in a step. They pass through the model one by one, and count as one."""
     optimizer: Literal["soap", "adam"] = "soap"
     """SOAP is Adam in the eigenbasis of each weight matrix's gradients."""
     learning_rate: float = 0.02
@@ -76,11 +88,18 @@ class TrainConfig:
     """Of the network. Total energies are float64 either way."""
     fused: bool = True
     """Use the generated CPU kernels."""
+    workers: int = 0
+    """Processes of each rank that read batches and find neighbours ahead of time; worth it with a GPU."""
+    checkpoint_minutes: float = 10.0
+    """Save the state this often, besides after each epoch and on SIGTERM or Ctrl-C."""
+    tensorboard: bool = False
+    """Also log to OUT/tensorboard."""
 
     def __post_init__(self) -> None:
         if self.freeze_backbone and not self.warm_start:
             raise InputError("freeze_backbone would freeze random weights. Give a trained model as train.warm_start.")
         require_range(self, epochs=(1, inf), batch_size=(1, inf), patience=(1, inf), learning_rate=(1e-12, inf))
+        require_range(self, batch_atoms=(1, inf), accumulate=(1, inf), workers=(0, 256), checkpoint_minutes=(0, inf))
         require_range(self, warmup=(0, 1), average_decay=(0, 0.999999), clip=(1e-12, inf), weight_decay=(0, inf))
         require_range(
             self, energy_weight=(0, inf), forces_weight=(0, inf), stress_weight=(0, inf), gate_penalty=(0, inf)
@@ -91,7 +110,7 @@ class TrainConfig:
 class RunConfig:
     data: DataConfig
     out: str
-    """A new folder for the models, the log and the learning curve."""
+    """The run's folder: a new one, or that of the same run, which then continues."""
     model: ModelConfig = field(default_factory=ModelConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     seed: int = 0

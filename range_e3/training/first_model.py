@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from backbones.kernels import set_fused
-from data_lmdb import InputError, summarize
+from data_lmdb import InputError, Summary, sizes_of
 from range_e3.build import assemble
-from range_e3.calibration import calibrate
+from range_e3.calibration import Survey, calibrate
 from range_e3.force_field import ForceField
-from range_e3.model_file import load, usable_device
+from range_e3.model_file import load
 from range_e3.training.config import RunConfig
 from range_e3.training.splits import Splits
 from range_e3.warm_start import continue_from
@@ -20,48 +20,51 @@ logger = logging.getLogger(__name__)
 
 
 def first_model(config: RunConfig, splits: Splits) -> ForceField:
-    device, settings, data = usable_device(config.train.device), config.train, config.data
-    for name, structures in (("training", splits.train), ("validation", splits.valid)):
-        found = summarize(structures)
-        counts = (found.with_energy, found.with_forces, found.with_stress)
-        logger.info("%d %s structures: %d with energy, %d with forces, %d with stress", found.structures, name, *counts)
-        if not np.dot(counts, (settings.energy_weight, settings.forces_weight, settings.stress_weight)):
-            raise InputError(f"The {name} data has no label whose weight in the loss is above zero.")
+    """Reads each set once."""
+    settings, data, options = config.train, config.data, config.model
+    if settings.warm_start:
+        model = _warm_model(settings.warm_start, config, splits)
+    else:
+        survey = Survey(splits.train)
+        _require_labels("train", survey.summary, config)
+        calibration = calibrate(
+            survey, options.cutoff, options.charge_input, options.spin_input, splits.isolated_energies
+        )
+        model = assemble(options, calibration, settings.dtype, config.seed)
+    reading = {name: getattr(data, name) for name in ("ignore_cell", "relative_to", "energy_unit", "length_unit")}
+    model.calibration = replace(model.calibration, **reading)
 
-    model = _warm_model(settings.warm_start, config, splits) if settings.warm_start else _new_model(config, splits)
-    model.calibration = replace(model.calibration, ignore_cell=data.ignore_cell, relative_to=data.relative_to)
-    for name, path, structures in (
-        ("training", data.train, splits.train if settings.warm_start else []),
-        ("validation", data.valid, splits.valid),
-        ("test", data.test, splits.test),
-    ):
-        for index, structure in enumerate(structures):
-            model.check(structure, f"{path or data.train}, {name} structure {index}")
+    for name, subset in splits.sets()[0 if settings.warm_start else 1 :]:
+        summary = Summary()
+        for index, structure in zip(subset.indices, subset, strict=True):
+            model.check(structure, f"{getattr(data, name) or data.train}, structure {index} (in the {name} set)")
+            summary.add(structure)
+        if name != "test":
+            _require_labels(name, summary, config)
     set_fused(model, settings.fused)
-    return model.to(device, getattr(torch, settings.dtype))
+    return model.to(getattr(torch, settings.dtype))
 
 
-def _new_model(config: RunConfig, splits: Splits) -> ForceField:
-    options = config.model
-    calibration = calibrate(
-        splits.train, options.cutoff, options.charge_input, options.spin_input, splits.isolated_energies
-    )
-    return assemble(options, calibration, config.train.dtype, config.seed)
+def _require_labels(name: str, found: Summary, config: RunConfig) -> None:
+    counts = (found.with_energy, found.with_forces, found.with_stress)
+    logger.info("%s: %d structures; %d with energy, %d with forces, %d with stress", name, found.structures, *counts)
+    if not np.dot(counts, (config.train.energy_weight, config.train.forces_weight, config.train.stress_weight)):
+        raise InputError(f"The {name} set has no label whose weight in the loss is above zero.")
 
 
 def _warm_model(path: str, config: RunConfig, splits: Splits) -> ForceField:
     """It keeps its reference energies and scales, or it would not begin as the model that was trained."""
     trained = load(path)
-    if sorted(trained.calibration.relative_to) != sorted(config.data.relative_to):
-        raise InputError(
-            f"{path} was trained with relative_to {list(trained.calibration.relative_to)}. Give this run the same."
-        )
+    calibration = trained.calibration
+    if sorted(calibration.relative_to) != sorted(config.data.relative_to):
+        raise InputError(f"{path} was trained with relative_to {list(calibration.relative_to)}. Give the same here.")
+    references = dict(zip(calibration.elements, calibration.reference_energies, strict=True))
+    if any(references.get(number, energy) != energy for number, energy in splits.isolated_energies.items()):
+        raise InputError(f"A warm start keeps the reference energies of {path}, but the isolated atoms here differ.")
     if trained.config.long_range == "none":  # only the size gate uses the range, and it is new
-        sizes = [len(structure.numbers) for structure in splits.train]
-        trained.calibration = replace(trained.calibration, atom_range=(min(sizes), max(sizes)))
+        sizes = sizes_of(splits.train)
+        trained.calibration = replace(calibration, atom_range=(int(sizes.min()), int(sizes.max())))
     model = continue_from(trained, config.model, config.seed)
-    if config.train.freeze_backbone:
-        if model.config.long_range == "none":
-            raise InputError("With freeze_backbone and no long-range block, nothing is left to train.")
-        model.backbone.requires_grad_(False)
+    if config.train.freeze_backbone and model.config.long_range == "none":
+        raise InputError("With freeze_backbone and no long-range block, nothing is left to train.")
     return model

@@ -1,153 +1,123 @@
-"""The training loop."""
+"""Epochs, validation and checkpoints."""
 
-import copy
 import logging
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from contextlib import closing
+from dataclasses import asdict, dataclass
 
-import numpy as np
 import torch
-from torch import Tensor
-from tqdm import tqdm
 
-from data_lmdb import Batch, Structure, collate
-from range_e3.evaluation import Errors, measure
-from range_e3.force_field import ForceField
-from range_e3.model_file import load, save
-from range_e3.training.config import RunConfig, TrainConfig
-from range_e3.training.first_model import first_model
-from range_e3.training.loss import batch_mean_squares, weighted_loss
+from range_e3.evaluation import measure
+from range_e3.model_file import save, save_with_extras
+from range_e3.training.feed import Feed
+from range_e3.training.interruption import TrainingInterrupted, noting_signals
+from range_e3.training.loss import root, squared_loss
+from range_e3.training.monitoring import Monitor
 from range_e3.training.run_folder import RunFolder
-from range_e3.training.soap import Soap
-from range_e3.training.splits import Splits, load_splits
+from range_e3.training.splits import Splits
+from range_e3.training.trainer import Trainer, TrainingDiverged
 
 logger = logging.getLogger(__name__)
 
 
-class TrainingDiverged(RuntimeError):
-    pass
+@dataclass
+class Progress:
+    """Where a run stands. With the trainer's tensors, it makes a checkpoint."""
+
+    data: str
+    """The fingerprint of the splits."""
+    epochs: int = 0
+    best_epoch: int = 0
+    best_loss: float | None = None
+    seconds: float = 0.0
+    # Of the epoch under way:
+    steps: int = 0
+    loss_sum: float = 0.0
+    seconds_computing: float = 0.0
+    seconds_waiting: float = 0.0
 
 
-class Trainer:
-    """A model, its optimiser and the running average of its weights."""
+@dataclass
+class Loop:
+    """Every rank runs it and reaches the same decisions. Only the leader has a monitor, and only it writes."""
 
-    def __init__(self, model: ForceField, config: TrainConfig, total_steps: int) -> None:
-        self.model, self.config, self.total_steps = model.train(), config, total_steps
-        self.average = copy.deepcopy(model).eval()
-        self.weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
-        self.averaged_weights: list[Tensor] = [weight for weight in self.average.parameters() if weight.requires_grad]
-        self.steps = 0
-        self.optimizer: torch.optim.Optimizer
-        if config.optimizer == "soap":
-            self.optimizer = Soap(self.weights, config.learning_rate, config.weight_decay)
-        else:
-            groups = [
-                {"params": [w for w in self.weights if w.ndim > 1], "weight_decay": config.weight_decay},
-                {"params": [w for w in self.weights if w.ndim <= 1], "weight_decay": 0.0},
-            ]
-            self.optimizer = torch.optim.AdamW(groups, config.learning_rate, fused=True)
+    trainer: Trainer
+    feed: Feed
+    splits: Splits
+    progress: Progress
+    folder: RunFolder
+    monitor: Monitor | None
 
-    @property
-    def learning_rate(self) -> float:
-        rising = (self.steps + 1) / max(self.config.warmup * self.total_steps, 1)
-        falling = (self.total_steps - self.steps) / max((1 - self.config.warmup) * self.total_steps, 1)
-        return self.config.learning_rate * min(rising, falling, 1)
+    def run(self) -> None:
+        config, progress = self.trainer.config, self.progress
+        self.saved_at = time.perf_counter()
+        with noting_signals() as self.signals:
+            while progress.epochs < config.epochs:
+                if config.patience and progress.epochs - progress.best_epoch >= config.patience:
+                    logger.info("Stopping early: no better validation loss since epoch %d.", progress.best_epoch)
+                    break
+                self.train_epoch()
+                self.validate()
+                self.checkpoint()
 
-    def step(self, batch: Batch) -> float:
-        """Returns the loss before the step, without the penalty."""
-        config, model = self.config, self.model
-        prediction = model(batch, stress=config.stress_weight > 0 and bool(batch.has_stress.any()))
-        loss = weighted_loss(batch_mean_squares(prediction, batch), config, model.calibration.energy_scale)
-        self.optimizer.zero_grad()
-        (loss + config.gate_penalty * model.long_range.penalty()).backward(inputs=self.weights)
-        if not math.isfinite(torch.nn.utils.clip_grad_norm_(self.weights, config.clip, foreach=True) + loss.item()):
-            raise TrainingDiverged(f"The loss or its gradient is not finite at step {self.steps + 1}.")
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.learning_rate
-        self.optimizer.step()
-        self.steps += 1
-        with torch.no_grad():  # the average forgets faster at first, so the random start leaves no trace
-            decay = min(config.average_decay, self.steps / (self.steps + 9))
-            torch._foreach_lerp_(self.averaged_weights, self.weights, 1 - decay)
-        return loss.item()
+    def train_epoch(self) -> None:
+        progress, model = self.progress, self.trainer.model
+        with closing(self.feed.load(progress.epochs + 1, progress.steps, model.config.cutoff, model.device)) as steps:
+            asked = time.perf_counter()
+            for batches in steps:
+                arrived = time.perf_counter()
+                progress.loss_sum += self.trainer.step(batches)
+                progress.steps += 1
+                progress.seconds_waiting += arrived - asked
+                progress.seconds_computing += time.perf_counter() - arrived
+                self.after_step()
+                asked = time.perf_counter()
 
-    def epoch(self, data: Sequence[Structure], order: np.ndarray, progress: tqdm) -> float:
-        losses = []
-        for start in range(0, len(order), self.config.batch_size):
-            batch = collate([data[index] for index in order[start : start + self.config.batch_size]])
-            losses.append(self.step(batch.to(self.model.device)))
-            progress.update()
-        return float(np.mean(losses))
+    def after_step(self) -> None:
+        if self.monitor is not None:
+            self.monitor.bar.update()
+        # A signal may reach one rank only, or each at another step.
+        number = torch.tensor(max(self.signals, default=0), device=self.trainer.model.device)
+        stop = int(self.trainer.ranks.largest(number))
+        if stop or time.perf_counter() - self.saved_at > 60 * self.trainer.config.checkpoint_minutes:
+            self.checkpoint()
+        if stop:
+            raise TrainingInterrupted(stop, self.trainer.steps)
 
+    def validate(self) -> None:
+        trainer, progress, config = self.trainer, self.progress, self.trainer.config
+        errors = measure(trainer.average, self.splits.valid, trainer.ranks, config.workers)
+        loss = root(squared_loss(errors.mean_squares(), config, trainer.model.calibration.energy_scale)).item()
+        progress.epochs += 1
+        if not math.isfinite(loss):
+            raise TrainingDiverged(f"The validation loss is not finite after epoch {progress.epochs}.")
+        if progress.best_loss is None or loss < progress.best_loss:
+            progress.best_loss, progress.best_epoch = loss, progress.epochs
+        seconds = progress.seconds_computing + progress.seconds_waiting
+        row = {
+            "epoch": progress.epochs,
+            "step": trainer.steps,
+            "learning_rate": trainer.learning_rate,
+            "train_loss": progress.loss_sum / progress.steps,
+            "valid_loss": loss,
+            "valid": errors.metrics(),
+            "seconds": progress.seconds + time.perf_counter() - self.saved_at,
+            "seconds_per_step": seconds / progress.steps,
+            "waiting_share": progress.seconds_waiting / seconds,
+        }
+        progress.steps, progress.loss_sum, progress.seconds_computing, progress.seconds_waiting = 0, 0.0, 0.0, 0.0
+        # All this precedes the checkpoint, so a run that is killed in between writes it again.
+        if self.monitor is not None:
+            save(trainer.average, self.folder.last)
+            if progress.best_epoch == progress.epochs:
+                save(trainer.average, self.folder.best)
+            self.folder.log(row)
+            self.monitor.show(row)
 
-def train(config: RunConfig) -> dict[str, Any]:
-    """Train into `config.out`, and return what `summary.json` there holds."""
-    folder = RunFolder(config.out)
-    splits = load_splits(config.data)
-    model = first_model(config, splits)
-    folder.create(replace(config, model=model.config))
-    try:
-        history = _fit(model, splits, config, folder)
-    except TrainingDiverged as error:
-        kept = f"The best model so far stays in {folder.best}. " if folder.best.exists() else ""
-        raise TrainingDiverged(f"{error} {kept}Lower train.learning_rate, and check the data's units.") from None
-    finally:
-        folder.plot_learning_curve()
-
-    best = load(folder.best, device=config.train.device, fused=config.train.fused)
-    scored = {"train": splits.train, "valid": splits.valid, "test": splits.test}
-    summary = {
-        "parameters": sum(weight.numel() for weight in model.parameters()),
-        "epochs": len(history),
-        "best_epoch": min(history, key=lambda row: row["valid_loss"])["epoch"],
-        "seconds": history[-1]["seconds"],
-        "seconds_per_step": float(np.median([row["seconds_per_step"] for row in history])),
-        "errors": {name: measure(best, data).metrics() for name, data in scored.items() if data},
-    }
-    folder.write_summary(summary)
-    return summary
-
-
-def _fit(model: ForceField, splits: Splits, config: RunConfig, folder: RunFolder) -> list[dict[str, Any]]:
-    settings = config.train
-    steps_per_epoch = math.ceil(len(splits.train) / settings.batch_size)
-    trainer = Trainer(model, settings, settings.epochs * steps_per_epoch)
-    history: list[dict[str, Any]] = []
-    best_loss, best_epoch, started = math.inf, 0, time.perf_counter()
-    with tqdm(total=trainer.total_steps, desc="Training", unit="step", disable=None) as progress:
-        for epoch in range(1, settings.epochs + 1):
-            learning_rate, epoch_started = trainer.learning_rate, time.perf_counter()
-            order = np.random.default_rng([config.seed, epoch]).permutation(len(splits.train))
-            train_loss = trainer.epoch(splits.train, order, progress)
-            seconds_per_step = (time.perf_counter() - epoch_started) / steps_per_epoch
-
-            errors = measure(trainer.average, splits.valid)
-            valid_loss = weighted_loss(errors.mean_squares(), settings, model.calibration.energy_scale)
-            if not math.isfinite(valid_loss):
-                raise TrainingDiverged(f"The validation loss is not finite after epoch {epoch}.")
-            save(trainer.average, folder.last)
-            if valid_loss < best_loss:
-                best_loss, best_epoch = valid_loss, epoch
-                save(trainer.average, folder.best)
-            row = {"epoch": epoch, "step": trainer.steps, "learning_rate": learning_rate}
-            row |= {"seconds": time.perf_counter() - started, "seconds_per_step": seconds_per_step}
-            history.append(row | {"train_loss": train_loss, "valid_loss": valid_loss, "valid": errors.metrics()})
-            folder.log(history[-1])
-            _show(progress, epoch, settings.epochs, errors)
-            if settings.patience and epoch - best_epoch >= settings.patience:
-                logger.info("Stopping early: no better validation loss since epoch %d.", best_epoch)
-                break
-    return history
-
-
-def _show(progress: tqdm, epoch: int, epochs: int, errors: Errors) -> None:
-    metrics = errors.metrics()
-    shown = (("energy_rmse_per_atom", "meV/atom"), ("forces_rmse", "meV/Å"))
-    text = ", ".join(f"{1000 * metrics[key]:.2f} {unit}" for key, unit in shown if metrics[key] is not None)
-    if not progress.disable:
-        progress.set_postfix_str(f"valid RMSE {text}", refresh=False)
-    elif epoch % max(1, epochs // 20) == 0:  # a batch job's log gets lines instead of a bar
-        logger.info("epoch %d of %d: valid RMSE %s", epoch, epochs, text)
+    def checkpoint(self) -> None:
+        now = time.perf_counter()
+        self.progress.seconds += now - self.saved_at
+        self.saved_at = now
+        if self.monitor is not None:
+            save_with_extras(self.trainer.model, self.folder.checkpoint, self.trainer.state(), asdict(self.progress))

@@ -1,8 +1,8 @@
 """The training loss."""
 
 from collections.abc import Mapping
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from data_lmdb import Batch
@@ -10,21 +10,27 @@ from range_e3.evaluation.errors import residuals
 from range_e3.force_field import Prediction
 from range_e3.training.config import TrainConfig
 
-
-def loss_weights(config: TrainConfig) -> dict[str, float]:
-    return {"energy_per_atom": config.energy_weight, "forces": config.forces_weight, "stress": config.stress_weight}
+TERMS = ("energy_per_atom", "forces", "stress")
 
 
-def weighted_loss(mean_squares: Mapping[str, Any], config: TrainConfig, energy_scale: float) -> Any:
-    """The root of the weighted mean squared errors, in units of the data's scale.
-
-    Under the root, the gradient keeps its size as the errors fall, so one clipping norm and one penalty weight serve
-    the whole run.
-    """
-    total = sum(weight * mean_squares[name] for name, weight in loss_weights(config).items() if name in mean_squares)
-    return (total / energy_scale**2 + 1e-20) ** 0.5
+def label_counts(batch: Batch) -> Tensor:  # [terms]
+    """How many numbers each term has a label for."""
+    return torch.stack([batch.has_energy.sum(), 3 * (batch.sizes * batch.has_forces).sum(), 9 * batch.has_stress.sum()])
 
 
-def batch_mean_squares(prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
-    """Over the labels that are present; zero for a kind that this batch lacks."""
-    return {name: part.square().sum() / max(part.numel(), 1) for name, part in residuals(prediction, batch).items()}
+def mean_square_shares(prediction: Prediction, batch: Batch, counts: Tensor) -> dict[str, Tensor]:
+    """What a batch adds to the mean squared errors of a step that has `counts` [terms] labels in all."""
+    found = residuals(prediction, batch)
+    return {name: found[name].square().sum() / counts[n].clamp(min=1) for n, name in enumerate(TERMS) if name in found}
+
+
+def squared_loss(mean_squares: Mapping[str, Tensor | float], config: TrainConfig, energy_scale: float) -> Tensor:
+    """The weighted sum, in units of the data's scale. The shares of a step's batches add up."""
+    weights = dict(zip(TERMS, (config.energy_weight, config.forces_weight, config.stress_weight), strict=True))
+    total = sum(weight * mean_squares[name] for name, weight in weights.items() if name in mean_squares)
+    return torch.as_tensor(total, dtype=torch.float64) / energy_scale**2
+
+
+def root(squared: Tensor) -> Tensor:
+    """The loss. Under the root the gradient keeps its size as errors fall, so one clipping norm serves a whole run."""
+    return (squared + 1e-20).sqrt()

@@ -1,15 +1,26 @@
-"""The files of one training run."""
+"""The files of one training run. Only the leading rank writes them."""
 
+import fcntl
+import io
 import json
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from data_lmdb import InputError
-from range_e3.plots import new_figure
+from range_e3.saving import PARTIAL, write_whole
 from range_e3.training.config import RunConfig
+from range_e3.training.splits import Splits
+
+# These change how a run is carried out, but not what it computes. Data is compared by content instead of by path.
+FREE_OPTIONS = {
+    "train": {"device", "workers", "fused", "checkpoint_minutes", "tensorboard"},
+    "data": {"train", "valid", "test", "isolated_atoms", "train_indices", "valid_indices", "test_indices"},
+}
 
 
 def require_new_folder(path: str | Path) -> Path:
@@ -21,38 +32,58 @@ def require_new_folder(path: str | Path) -> Path:
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = require_new_folder(path)
+        self.path = Path(path)
         self.best, self.last = self.path / "model.safetensors", self.path / "last.safetensors"
-        self.metrics = self.path / "metrics.jsonl"
+        self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
+        self.checkpoint, self.summary = self.path / "checkpoint.safetensors", self.path / "summary.json"
 
-    def create(self, config: RunConfig) -> None:
+    def check(self, config: RunConfig) -> None:
+        """Refuse a folder that holds anything but this same run."""
+        if not (self.config.is_file() and self.metrics.is_file()):
+            unstarted = (self.metrics.name, self.config.name + PARTIAL)  # what a kill in the first moment leaves
+            if not self.path.is_dir() or any(f.name not in unstarted or self.epochs() for f in self.path.iterdir()):
+                require_new_folder(self.path)
+            return
+        stored, given = yaml.safe_load(self.config.read_text(encoding="utf-8")), json.loads(json.dumps(asdict(config)))
+        changes = [f"seed was {stored['seed']}, not {config.seed}"] * (stored["seed"] != config.seed) + [
+            f"{section}.{name} was {value}, not {given[section].get(name)}"
+            for section in ("data", "model", "train")
+            for name, value in stored[section].items()
+            if value != given[section].get(name) and name not in FREE_OPTIONS.get(section, ())
+        ]
+        if changes:
+            raise InputError(
+                f"{self.path} holds a run with other options: {'; '.join(changes)}. Give the same ones to continue "
+                "it, or choose another --out. train.warm_start goes on from its model with new options."
+            )
+
+    def claim(self, stack: ExitStack) -> None:
+        """Keep other processes out until `stack` closes."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / "config.yaml").open("x", encoding="utf-8") as file:  # of two runs, only one gets the folder
-            yaml.safe_dump(asdict(config), file, sort_keys=False, allow_unicode=True)
-        self.metrics.touch()
+        lock = stack.enter_context(self.metrics.open("ab"))
+        with suppress(OSError):  # some cluster file systems have no locks
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another process is training in {self.path}. Choose another --out.") from None
+
+    def start(self, config: RunConfig, splits: Splits) -> None:
+        write_whole(self.config, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True).encode())
+        for name, subset in splits.sets():
+            if not subset:
+                continue
+            np.save(content := io.BytesIO(), subset.indices)
+            write_whole(self.path / f"{name}_indices.npy", content.getvalue())
+
+    def rewind(self, epochs: int) -> None:
+        """Drop log rows past the checkpoint, whose epochs will run again."""
+        with self.metrics.open("r+b") as file:
+            file.truncate(sum(map(len, file.readlines()[:epochs])))
 
     def log(self, row: dict[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        partial = self.path / "summary.json.partial"  # its presence says that the run is finished
-        partial.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-        partial.replace(self.path / "summary.json")
-
-    def plot_learning_curve(self) -> None:
-        rows = [json.loads(line) for line in self.metrics.read_text(encoding="utf-8").splitlines()]
-        if not rows:
-            return
-        epochs = [row["epoch"] for row in rows]
-        errors = {"energy_rmse_per_atom": "energy RMSE (meV/atom)", "forces_rmse": "force RMSE (meV/Å)"}
-        errors = {key: label for key, label in errors.items() if rows[0]["valid"][key] is not None}
-        figure, axes = new_figure(1 + len(errors))
-        axes[0].plot(epochs, [row["train_loss"] for row in rows], ".-", markersize=2, label="training")
-        axes[0].plot(epochs, [row["valid_loss"] for row in rows], ".-", markersize=2, label="validation")
-        axes[0].set(xlabel="epoch", ylabel="loss", yscale="log")
-        axes[0].legend()
-        for axis, (key, label) in zip(axes[1:], errors.items(), strict=True):
-            axis.plot(epochs, [1000 * row["valid"][key] for row in rows], ".-", markersize=2, color="C1")
-            axis.set(xlabel="epoch", ylabel=f"validation {label}", yscale="log")
-        figure.savefig(self.path / "learning_curve.png")
+    def epochs(self) -> list[dict[str, Any]]:
+        lines = self.metrics.read_text(encoding="utf-8").splitlines(keepends=True) if self.metrics.is_file() else []
+        return [json.loads(line) for line in lines if line.endswith("\n")]
