@@ -5,6 +5,7 @@ from data_lmdb.dataset import Dataset
 from data_lmdb.errors import InputError
 from data_lmdb.fingerprints import fingerprint
 from data_lmdb.loading import load_batches
+from data_lmdb.named_sets import NAMED_SETS
 from data_lmdb.neighbours import find_pairs
 from data_lmdb.opening import open_data
 from data_lmdb.options import ReadOptions
@@ -17,6 +18,7 @@ from data_lmdb.views import Subset
 from data_lmdb.writing import prepare, write_shards
 
 __all__ = [
+    "NAMED_SETS",
     "Batch",
     "Dataset",
     "InputError",

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.spatial import KDTree
+from scipy.spatial.distance import pdist
 
 from data_lmdb.errors import InputError
 from data_lmdb.neighbours import search_box
@@ -9,6 +10,7 @@ from data_lmdb.structure import Structure
 
 MAX_ATOMS = 10_000_000  # per structure
 MIN_DISTANCE = 0.01  # Å, well below the closest points of dimer curves
+_ALL_PAIRS_ATOMS = 200  # up to here, measuring every pair is faster than building a tree
 
 
 def check_atom_count(atoms: int) -> None:
@@ -30,6 +32,9 @@ def check_values(structure: Structure) -> None:
 
 def check_geometry(structure: Structure) -> None:
     """Refuse a periodic structure without a cell, and atoms that coincide, also through the cell's faces."""
+    is_small_molecule = len(structure.numbers) <= _ALL_PAIRS_ATOMS and not structure.pbc.any()
+    if is_small_molecule and pdist(structure.positions).min(initial=np.inf) >= MIN_DISTANCE:
+        return
     inverse = np.linalg.inv(search_box(structure.cell, structure.pbc))
     heights = 1 / np.linalg.norm(inverse, axis=0)
     fractions = structure.positions @ inverse

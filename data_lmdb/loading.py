@@ -45,6 +45,6 @@ class _Builder:
             raise InputError("A batch needs at least one structure, but none was given.")
         data, indices = self._data, np.asarray(indices)
         while isinstance(data, Subset):
-            data, indices = data.data, data.indices[indices]
+            indices, data = data.indices[indices], data.data
         batch = data.batch(indices) if isinstance(data, Dataset) else collate([data[i] for i in indices.tolist()])
         return batch if self._cutoff is None else replace(batch, pairs=find_pairs(batch, self._cutoff))

@@ -10,6 +10,7 @@ from data_lmdb.errors import InputError
 # All in lower case; keys match in any case.
 ENERGY = ("energy", "ref_energy", "dft_energy", "total_energy", "totenergy")
 FORCES = ("forces", "force", "ref_forces", "ref_force", "dft_forces", "dft_force")
+QM7X_ENERGY, QM7X_FORCES = ("epbe0+mbd", *ENERGY), ("totfor", *FORCES)  # AQM uses the same
 STRESS = ("stress", "ref_stress", "dft_stress")
 VIRIAL = ("virial", "virials", "ref_virial", "ref_virials", "dft_virial", "dft_virials")
 CHARGE = ("charge", "total_charge", "tot_charge", "net_charge")
@@ -55,6 +56,8 @@ def charge_and_spin(info: Mapping[str, Any], initial_charges: np.ndarray | None 
         agreed_value({key: as_number(key, info[key]) for key in matching_keys(info, spellings)}, "Remove one of them.")
         for spellings in (CHARGE, SPIN)
     )
+    if charge is None and "chargeA" in info and "chargeB" in info:  # the monomers of the bio-dimers
+        charge = as_number("chargeA", info["chargeA"]) + as_number("chargeB", info["chargeB"])
     if charge is None:
         charge = 0.0 if initial_charges is None else as_number("initial_charges", initial_charges.sum())
     if spin is not None and spin < 1:

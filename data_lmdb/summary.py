@@ -1,6 +1,7 @@
 """Statistics of a data set, gathered in one pass and constant memory."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -50,13 +51,31 @@ class Summary:
         for key in structure.metadata:
             self.metadata_keys[key] = self.metadata_keys.get(key, 0) + 1
 
+    def merge(self, other: "Summary") -> None:
+        """Add the structures that another summary describes."""
+        if other.force_rms is not None:
+            squares = (self.force_rms or 0.0) ** 2 * self.atoms_with_forces
+            squares += other.force_rms**2 * other.atoms_with_forces
+            self.force_rms = math.sqrt(squares / (self.atoms_with_forces + other.atoms_with_forces))
+        for name, value in vars(other).items():
+            if isinstance(value, int):
+                setattr(self, name, getattr(self, name) + value)
+            elif isinstance(value, list):
+                setattr(self, name, _widen(_widen(getattr(self, name), value[0]), value[1]))
+            elif isinstance(value, dict):
+                setattr(self, name, dict(Counter(getattr(self, name)) + Counter(value)))
+        self._sort_elements()
+
     def _add_elements(self, numbers: np.ndarray) -> None:
         known, counts = len(self.elements), np.bincount(numbers)
         for number in np.flatnonzero(counts):
             symbol = chemical_symbols[number]
             self.elements[symbol] = self.elements.get(symbol, 0) + int(counts[number])
         if len(self.elements) > known:
-            self.elements = {symbol: self.elements[symbol] for symbol in chemical_symbols if symbol in self.elements}
+            self._sort_elements()
+
+    def _sort_elements(self) -> None:
+        self.elements = {symbol: self.elements[symbol] for symbol in chemical_symbols if symbol in self.elements}
 
 
 def summarize(structures: Iterable[Structure]) -> Summary:

@@ -2,7 +2,7 @@
 
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -14,11 +14,12 @@ from data_lmdb.checks import check_values
 from data_lmdb.errors import InputError, located
 from data_lmdb.manifest import Manifest, ShardEntry
 from data_lmdb.options import DEFAULT_OPTIONS, ReadOptions
-from data_lmdb.readers import read_files
+from data_lmdb.readers import read_chunks
 from data_lmdb.records import encode
 from data_lmdb.shard import ShardWriter
+from data_lmdb.sources import find_sources
 from data_lmdb.structure import Structure
-from data_lmdb.summary import Summary
+from data_lmdb.summary import Summary, summarize
 
 SHARD_BYTES = 2**30
 
@@ -28,19 +29,48 @@ def prepare(
     out: str | Path,
     options: ReadOptions = DEFAULT_OPTIONS,
     shard_bytes: int = SHARD_BYTES,
+    workers: int = 1,
 ) -> Summary:
-    """Convert files to one shard folder, in the order given. A terminal shows progress on standard error."""
-    structures = read_files([sources] if isinstance(sources, str | Path) else sources, options)
-    with tqdm(structures, desc="Converting", unit=" structures", leave=False, disable=None) as progress:
-        return write_shards(progress, out, shard_bytes)
+    """Convert files, patterns and named sets to one shard folder, in the order given, whatever the workers."""
+    if workers < 1:
+        raise InputError(f"The number of workers is {workers}. Give 1 to convert in this process, or more.")
+    summary = Summary()
+    words = [sources] if isinstance(sources, str | Path) else sources
+    with closing(_converted_records(words, options, workers, summary)) as records:
+        return _write_folder(records, summary, out, shard_bytes)
 
 
 def write_shards(structures: Iterable[Structure], out: str | Path, shard_bytes: int = SHARD_BYTES) -> Summary:
     """Write to a new or empty folder. A shard exceeds `shard_bytes` only to hold a single structure."""
     summary = Summary()
+    return _write_folder(_records(structures, summary), summary, out, shard_bytes)
+
+
+def _converted_records(
+    words: Iterable[str | Path], options: ReadOptions, workers: int, summary: Summary
+) -> Generator[tuple[bytes, int], None, None]:
+    """A generator, so that nothing is downloaded or read before the output folder has been checked."""
+    with (
+        closing(read_chunks(find_sources(words), _pack, options, workers=workers)) as chunks,
+        tqdm(desc="Converting", unit=" structures", leave=False, disable=None) as progress,
+    ):
+        for records, part in chunks:
+            summary.merge(part)
+            progress.update(len(records))
+            yield from records
+
+
+def _pack(structures: list[Structure]) -> tuple[list[tuple[bytes, int]], Summary]:
+    return [(encode(structure), len(structure.numbers)) for structure in structures], summarize(structures)
+
+
+def _write_folder(records: Iterator[tuple[bytes, int]], summary: Summary, out: str | Path, shard_bytes: int) -> Summary:
+    """The summary fills as the records are drawn."""
+    if shard_bytes < 1:
+        raise InputError(f"The size of a shard is {shard_bytes} bytes. Give a positive size.")
     try:
         with _staging_folder(Path(out)) as folder:
-            shards = _write_records(_records(structures, summary), folder, shard_bytes)
+            shards = _write_records(records, folder, shard_bytes)
             if not shards:
                 raise InputError(f"There are no structures to write to {out}. Give at least one.")
             Manifest(shards=shards, summary=summary).write(folder)

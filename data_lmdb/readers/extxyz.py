@@ -13,6 +13,7 @@ from ase.io.extxyz import key_val_str_to_dict, read_xyz
 from data_lmdb.checks import check_atom_count
 from data_lmdb.errors import InputError, located
 from data_lmdb.readers.frame import Frame
+from data_lmdb.readers.text import FrameText, open_text
 
 _GEOMETRY_KEYS = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
 _PLAIN_COLUMNS = "species:S:1:pos:R:3"
@@ -22,8 +23,8 @@ _EMPTY_VALUE = re.compile(r"""(?<!\S)[^\s="']+=(""|''|)(?=\s+[^\s=]+=|\s*$)""")
 _NINE_ONLY = re.compile(r"(?<!\S)(stress|virial)(?=\s*=)")
 
 
-def read_frames(path: Path) -> Iterator[Frame]:
-    with path.open(encoding="utf-8-sig") as file:
+def cut_frames(path: Path) -> Iterator[FrameText]:
+    with open_text(path) as file:
         lines = enumerate(file, start=1)
         headers = ((number, line) for number, line in lines if line.strip())
         for index, (number, header) in enumerate(headers):
@@ -36,8 +37,7 @@ def read_frames(path: Path) -> Iterator[Frame]:
                         f"the file is truncated: it ends after {max(len(body) - 1, 0)} of {atoms} atoms. "
                         "Copy it again, or remove the incomplete structure."
                     )
-                frame = _parse_frame(place, body[0], body[1:], number + 2)
-            yield frame
+            yield FrameText(_parse_frame, place, number + 1, "".join(body))
 
 
 def _atom_count(header: str) -> int:
@@ -52,12 +52,13 @@ def _atom_count(header: str) -> int:
     return atoms
 
 
-def _parse_frame(place: str, comment: str, rows: list[str], first_line: int) -> Frame:
+def _parse_frame(cut: FrameText) -> Frame:
+    comment, *rows = StringIO(cut.text)
     info = _parse_comment(comment)
     geometry = {_GEOMETRY_KEYS[key.lower()]: info.pop(key) for key in list(info) if key.lower() in _GEOMETRY_KEYS}
     if isinstance(geometry.get("pbc"), str):
         raise InputError(f'pbc is {geometry["pbc"]!r}. Write three of T and F, as in pbc="T T F".')
-    _check_columns(str(geometry.get("Properties", _PLAIN_COLUMNS)), rows, first_line)
+    _check_columns(str(geometry.get("Properties", _PLAIN_COLUMNS)), rows, cut.line + 1)
     try:
         if "Lattice" in geometry and geometry["Lattice"].shape != (3, 3):
             geometry["Lattice"] = geometry["Lattice"].reshape(3, 3).T
@@ -71,7 +72,7 @@ def _parse_frame(place: str, comment: str, rows: list[str], first_line: int) -> 
     # The calculator's own results, because get_forces() zeroes the force on a fixed atom.
     arrays = {**atoms.arrays, **(atoms.calc.results if atoms.calc else {})}
     return Frame(
-        place=place,
+        place=cut.place,
         numbers=arrays.pop("numbers"),
         positions=arrays.pop("positions"),
         cell=atoms.cell.array,

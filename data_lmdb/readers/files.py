@@ -1,122 +1,110 @@
-"""Read files into checked structures, and see that no label is lost on the way."""
+"""Read files into checked structures, in chunks that this process or others convert."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from data_lmdb.adjust import adjust
 from data_lmdb.checks import check_geometry, check_values
 from data_lmdb.errors import InputError, located
 from data_lmdb.options import DEFAULT_OPTIONS, ReadOptions
-from data_lmdb.readers import extxyz, runner, sgdml
+from data_lmdb.parallel import ordered_map
+from data_lmdb.readers.census import Census
+from data_lmdb.readers.formats import find_reader, read_frames
 from data_lmdb.readers.frame import Frame
-from data_lmdb.readers.labels import LABELS, label_keys, lookalike_keys, named_key, to_structure, wanted_labels
+from data_lmdb.readers.labels import LABELS, to_structure
+from data_lmdb.readers.text import FrameText
 from data_lmdb.structure import Structure
 
-_READERS = {
-    ".xyz": extxyz.read_frames,
-    ".extxyz": extxyz.read_frames,
-    ".npz": sgdml.read_frames,
-    ".data": runner.read_frames,
-}
+CHUNK_STRUCTURES, CHUNK_ATOMS = 256, 50_000  # a chunk ends at whichever it reaches first
+
+Packed = TypeVar("Packed")
+Splitter = Callable[[int, Structure], str]  # from a structure and its index in the file to train, valid or test
+
+
+class Source(NamedTuple):
+    path: Path
+    splitter: Splitter | None = None
+
+
+@dataclass
+class _Chunk:
+    source: Source
+    start: int  # index in the file
+    frames: list[Frame | FrameText] = field(default_factory=list)
+    ends_file: bool = False
+    failure: InputError | None = None  # met after these frames; held back, so that the first fault is the one named
 
 
 def read_structures(
     path: str | Path, options: ReadOptions = DEFAULT_OPTIONS, require_labels: bool = True
 ) -> Iterator[Structure]:
     """The structures of a file, in eV and Å. That a label is in none of them shows only after the last one."""
-    return read_files([path], options, require_labels)
+    chunks: Iterator[list[Structure]] = read_chunks([Source(Path(path))], list, options, require_labels)
+    for structures in chunks:
+        yield from structures
 
 
-def read_files(
-    paths: Iterable[str | Path], options: ReadOptions = DEFAULT_OPTIONS, require_labels: bool = True
-) -> Iterator[Structure]:
-    """The structures of several files in turn. A named key may be absent from a file that has nothing like it."""
-    files = [Path(path) for path in paths]
-    for path in files:  # before any reading, so that a typing error in the last name costs no time
-        _check_readable(path)
-    total = _Census(options)
-    for path in files:
-        census = _Census(options)
-        for frame in _frames(path):
-            with located(frame.place):
-                census.add(frame, require_labels)
-                structure = adjust(to_structure(frame, options), options)
-                check_values(structure)
-                check_geometry(structure)
-            yield structure
-        with located(str(path)):
-            census.check_named_keys(among=census.lookalikes)
-            census.check_not_empty(require_labels)
-        total.keys |= census.keys
-        total.found |= census.found
-    with located(", ".join(map(str, files))):
+def read_chunks(
+    sources: Sequence[Source],
+    pack: Callable[[list[Structure]], Packed],
+    options: ReadOptions,
+    require_labels: bool = True,
+    workers: int = 1,
+) -> Generator[Packed, None, None]:
+    """`pack` of each chunk of several files, in order. A named key may be absent from a file with nothing like it."""
+    for source in sources:  # before any reading, so that a typing error in the last name costs no time
+        find_reader(source.path)
+    total, census = Census(options), Census(options)
+    convert = partial(_convert, pack=pack, options=options, require_labels=require_labels)
+    with closing(ordered_map(convert, _chunks(sources), workers)) as results:
+        for packed, seen, finished in results:
+            yield packed
+            census.merge(seen)
+            if finished:
+                with located(str(finished)):
+                    census.check_named_keys(among=census.lookalikes)
+                    census.check_not_empty(require_labels)
+                total.merge(census)
+                census = Census(options)
+    with located(", ".join(str(source.path) for source in sources[:3]) + (", ..." if sources[3:] else "")):
         total.check_named_keys(among=LABELS)
 
 
-def _check_readable(path: Path) -> None:
-    if not path.exists():
-        raise InputError(f"{path} does not exist. Check the path.")
-    if path.is_dir():
-        raise InputError(f"{path} is a folder, where a file is expected. Name the files in it.")
-    if path.suffix.lower() not in _READERS:
-        raise InputError(
-            f"{path} has no known ending. Expected .xyz or .extxyz (extended xyz), .npz (sGDML) or .data (RuNNer). "
-            "Unpack or rename it, or convert it with `ase convert`."
-        )
+def _chunks(sources: Iterable[Source]) -> Iterator[_Chunk]:
+    for source in sources:
+        chunk, atoms = _Chunk(source, 0), 0
+        try:
+            for frame in read_frames(source.path):
+                chunk.frames.append(frame)
+                atoms += len(frame.numbers) if isinstance(frame, Frame) else frame.text.count("\n")
+                if len(chunk.frames) >= CHUNK_STRUCTURES or atoms >= CHUNK_ATOMS:
+                    yield chunk
+                    chunk, atoms = _Chunk(source, chunk.start + len(chunk.frames)), 0
+        except InputError as error:
+            yield replace(chunk, failure=error)
+            return
+        yield replace(chunk, ends_file=True)
 
 
-def _frames(path: Path) -> Iterator[Frame]:
-    try:
-        yield from _READERS[path.suffix.lower()](path)
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror or error}). Check the file.") from None
-
-
-class _Census:
-    """Which keys and labels have turned up so far."""
-
-    def __init__(self, options: ReadOptions) -> None:
-        self.options = options
-        self.structures = 0
-        self.labelled = False
-        self.keys: dict[str, None] = {}  # an ordered set
-        self.found: set[str] = set()
-        self.lookalikes: set[str] = set()  # labels that were absent from a frame with a key like them
-
-    def add(self, frame: Frame, require_labels: bool) -> None:
-        self.structures += 1
-        self.keys |= dict.fromkeys([*frame.info, *frame.arrays])
-        wanted, unclear = wanted_labels(frame, self.options), {}
-        for label in LABELS:
-            if label_keys(label, frame, self.options):
-                self.found.add(label)
-                self.labelled |= label in wanted
-            elif label in wanted and (keys := lookalike_keys(label, frame)):
-                self.lookalikes.add(label)
-                if getattr(self.options, f"{label}_key") is None:
-                    unclear[label] = keys[0]
-        if unclear and require_labels:
-            flags = " ".join(f"--{label}-key {key}" for label, key in unclear.items())
-            raise InputError(
-                f"no {' or '.join(unclear)} under a usual name. {self._present()} If those are the labels, give "
-                f"{flags}; to go without a label, give `none` as its key."
-            )
-
-    def check_named_keys(self, among: Iterable[str]) -> None:
-        for label in sorted(set(among) - self.found):
-            if key := named_key(label, self.options):
-                raise InputError(f"no structure has {label} under {key!r}. {self._present()} Correct --{label}-key.")
-
-    def check_not_empty(self, require_labels: bool) -> None:
-        if not self.structures:
-            raise InputError("the file holds no structures. Check that it was written completely.")
-        if require_labels and not self.labelled:
-            raise InputError(
-                f"no structure has an energy, forces or a stress. {self._present()} "
-                "Name the labels with --energy-key and --forces-key."
-            )
-
-    def _present(self) -> str:
-        return f"Keys present: {', '.join(self.keys) or 'none'}."
+def _convert(
+    chunk: _Chunk, pack: Callable[[list[Structure]], Packed], options: ReadOptions, require_labels: bool
+) -> tuple[Packed, Census, Path | None]:
+    """The packed structures, the keys among them, and the file if they are its last."""
+    census, structures = Census(options), []
+    for index, item in enumerate(chunk.frames, start=chunk.start):
+        frame = item if isinstance(item, Frame) else item.parse()
+        with located(frame.place):
+            census.add(frame, require_labels)
+            structure = adjust(to_structure(frame, options), options)
+            check_values(structure)
+            check_geometry(structure)
+            if chunk.source.splitter:
+                structure.metadata["split"] = chunk.source.splitter(index, structure)
+        structures.append(structure)
+    if chunk.failure:
+        raise chunk.failure
+    return pack(structures), census, chunk.source.path if chunk.ends_file else None

@@ -21,3 +21,11 @@ class Frame:
     length_unit: str
     energy_spellings: tuple[str, ...] = spellings.ENERGY
     forces_spellings: tuple[str, ...] = spellings.FORCES
+
+
+def plain(value: np.ndarray) -> Any:
+    """A one-element array as a Python scalar; any other unchanged."""
+    if value.size != 1:
+        return value
+    scalar = value.item()
+    return scalar.decode(errors="replace") if isinstance(scalar, bytes) else scalar

@@ -19,7 +19,7 @@ from data_lmdb.units import energy_factor, length_factor
 
 LABELS = ("energy", "forces", "stress")
 
-_LIKE_ENERGY = re.compile(r"energ|^e_|_e$|^e(tot|pot|dft)?$", re.IGNORECASE)
+_LIKE_ENERGY = re.compile(r"energ|^e_|^epbe|_e$|^e(tot|pot|dft)?$", re.IGNORECASE)
 _LIKE_STRESS = re.compile(r"stress|virial", re.IGNORECASE)
 _OTHER_VECTORS = re.compile(r"moment|^vel|dipole|magmom|spin|^pos|_pos|disp", re.IGNORECASE)
 
@@ -72,6 +72,8 @@ def to_structure(frame: Frame, options: ReadOptions) -> Structure:
     metadata = _metadata(frame, options)
     if to_ev != 1 and any(type(value) in (int, float) for value in metadata.values()):
         metadata[SOURCE_UNIT] = energy_unit
+    if frame.numbers.dtype.kind == "f" and not (np.isfinite(frame.numbers).all() and (frame.numbers % 1 == 0).all()):
+        raise InputError("its atomic numbers are not whole numbers. Check which array holds them.")
     return Structure(
         numbers=frame.numbers,
         positions=np.ascontiguousarray(frame.positions, dtype=np.float64) * to_angstrom,

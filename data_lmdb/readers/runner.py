@@ -1,15 +1,17 @@
 """RuNNer and n2p2 input.data: blocks from `begin` to `end`, in Hartree and Bohr."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ase.data import atomic_numbers
 
-from data_lmdb.checks import check_atom_count
+from data_lmdb.checks import MAX_ATOMS, check_atom_count
 from data_lmdb.errors import InputError, located
 from data_lmdb.readers.frame import Frame
+from data_lmdb.readers.text import FrameText, open_text
 
 _LAYOUTS = {
     "atom": "atom x y z element charge unused fx fy fz",
@@ -18,25 +20,35 @@ _LAYOUTS = {
     "charge": "charge value",
 }
 
-Lines = Iterator[tuple[int, list[str]]]  # line number and words
 
-
-def read_frames(path: Path) -> Iterator[Frame]:
-    with path.open(encoding="utf-8-sig") as file:
-        numbered = enumerate(map(str.split, file), start=1)
-        lines = ((number, words) for number, words in numbered if words and not words[0].startswith("#"))
-        openings = ((number, words) for number, words in lines if words[0].lower() != "comment")
-        for index, (number, words) in enumerate(openings):
-            place = f"{path}, structure {index} (line {number})"
+def cut_frames(path: Path) -> Iterator[FrameText]:
+    with open_text(path) as file:
+        lines = enumerate(file, start=1)
+        openings = ((number, line) for number, line in lines if _keyword(line) not in ("", "comment"))
+        for index, (number, opening) in enumerate(openings):
+            place, block = f"{path}, structure {index} (line {number})", [opening]
             with located(place):
-                if words[0].lower() != "begin" or not all("=" in word for word in words[1:]):
-                    raise InputError(f"found {' '.join(words)[:60]!r} where `begin` is expected. Correct the line.")
-                # n2p2 marks its splits as in `begin set=train`.
-                frame = _parse_block(place, lines, dict(word.split("=", 1) for word in words[1:]))
-            yield frame
+                if _keyword(opening) != "begin" or not all("=" in word for word in opening.split()[1:]):
+                    raise InputError(f"found {opening.strip()[:60]!r} where `begin` is expected. Correct the line.")
+            for _, line in islice(lines, 2 * MAX_ATOMS):
+                block.append(line)
+                # Stopping at `begin` too keeps a file that lacks every `end` out of memory.
+                if not line.startswith("atom") and _keyword(line) in ("end", "begin"):
+                    break
+            yield FrameText(_parse_block, place, number, "".join(block))
 
 
-def _parse_block(place: str, lines: Lines, info: dict[str, Any]) -> Frame:
+def _keyword(line: str) -> str:
+    """Empty for a blank line or a remark."""
+    words = line.split(maxsplit=1)
+    return words[0].lower() if words and not words[0].startswith("#") else ""
+
+
+def _parse_block(cut: FrameText) -> Frame:
+    numbered = enumerate(map(str.split, cut.text.split("\n")), start=cut.line)
+    lines = ((number, words) for number, words in numbered if words and not words[0].startswith("#"))
+    # n2p2 marks its splits as in `begin set=train`.
+    info: dict[str, Any] = dict(word.split("=", 1) for word in next(lines)[1][1:])
     numbers: list[int] = []
     atoms: list[list[float]] = []
     lattice: list[list[float]] = []
@@ -70,7 +82,7 @@ def _parse_block(place: str, lines: Lines, info: dict[str, Any]) -> Frame:
         raise InputError(f"it has {len(lattice)} lattice lines. Give three for a periodic structure, or none.")
     columns = np.array(atoms)
     return Frame(
-        place=place,
+        place=cut.place,
         numbers=np.array(numbers),
         positions=columns[:, :3],
         cell=np.array(lattice) if lattice else np.zeros((3, 3)),

@@ -1,0 +1,111 @@
+"""Public data sets by name: where they are, and their usual splits, on which published errors depend."""
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from data_lmdb.downloads import download, download_member
+from data_lmdb.errors import InputError
+from data_lmdb.readers.files import Source, Splitter
+from data_lmdb.readers.formats import read_frames
+from data_lmdb.spellings import as_number
+from data_lmdb.structure import Structure
+
+SEED = 0
+VALID_FRACTION = 0.05  # taken out of the usual training set, so that a model sees no more data than published ones
+TEST_DISTANCE = 4.0  # Å beyond a dimer's initial distance
+
+
+class RemoteFile(NamedTuple):
+    url: str
+    plan_split: Callable[[Path], Splitter]
+    member: str | None = None  # the file within a tar archive
+
+
+def fetch_set(name: str) -> list[Source]:
+    """Download what the cache lacks."""
+    sources = []
+    for url, plan_split, member in NAMED_SETS[name]:
+        path = download_member(url, member, member.replace("/", "-")) if member else download(url)
+        try:
+            sources.append(Source(path, plan_split(path)))
+        except InputError as error:
+            raise InputError(f"{error} Deleting that file makes {name} fetch it again.") from None
+    return sources
+
+
+def _ranks(path: Path) -> np.ndarray:  # [structures] the place of each in a fixed random order
+    count = sum(1 for _ in read_frames(path))
+    return np.argsort(np.random.RandomState(SEED).permutation(count))
+
+
+def _at_random(path: Path, training: int) -> Splitter:
+    ranks = _ranks(path)
+    if len(ranks) <= training:
+        raise InputError(f"{path} holds {len(ranks):,} structures, but its usual split needs more than {training:,}.")
+    bounds = [training - round(VALID_FRACTION * training), training]
+    return partial(_listed, np.digitize(ranks, bounds).astype(np.uint8))
+
+
+def _listed(parts: np.ndarray, index: int, structure: Structure) -> str:
+    return ("train", "valid", "test")[parts[index]]
+
+
+def _by_molecule(path: Path) -> Splitter:
+    next(read_frames(path), None)  # an error page in place of the file shows here
+    return _molecule_split
+
+
+def _molecule_split(index: int, structure: Structure) -> str:
+    """From the name alone, so that a molecule is on the same side in every file."""
+    digest = hashlib.sha256(str(structure.metadata["molecule"]).encode()).digest()
+    return {8: "valid", 9: "test"}.get(int.from_bytes(digest, "big") % 10, "train")
+
+
+def _by_distance(path: Path) -> Splitter:
+    ranks = _ranks(path)
+    return partial(_distance_split, ranks < VALID_FRACTION * len(ranks))
+
+
+def _distance_split(validates: np.ndarray, index: int, structure: Structure) -> str:
+    if absent := [key for key in ("distance", "distance_initial") if key not in structure.metadata]:
+        raise InputError(f"it has no {absent[0]}, which the usual split needs. Give the file's path to go without.")
+    distance, initial = (as_number(key, structure.metadata[key]) for key in ("distance", "distance_initial"))
+    return "test" if distance > initial + TEST_DISTANCE else "valid" if validates[index] else "train"
+
+
+def _all_training(path: Path) -> Splitter:
+    return partial(_listed, np.zeros(len(_ranks(path)), dtype=np.uint8))
+
+
+_MD22 = "http://www.quantum-machine.org/gdml/repo/datasets"
+_AQM = "https://zenodo.org/records/10208010/files"
+_CHARGE_TRANSFER = "https://archive.materialscloud.org/records/bk6kw-4b895/files/datasets.tar.gz"
+_BIODIMERS = "https://archive.materialscloud.org/records/405an-d8183/files"
+_MD22_TRAINING = {
+    "Ac-Ala3-NHMe": 6_000,
+    "DHA": 8_000,
+    "stachyose": 8_000,
+    "AT-AT": 3_000,
+    "AT-AT-CG-CG": 2_000,
+    "buckyball-catcher": 600,
+    "double-walled_nanotube": 800,
+}
+_DIMERS = RemoteFile(f"{_BIODIMERS}/bio_dimers.xyz", _by_distance)
+
+NAMED_SETS: dict[str, list[RemoteFile]] = {
+    **{
+        f"md22/{name}": [RemoteFile(f"{_MD22}/md22_{name}.npz", partial(_at_random, training=training))]
+        for name, training in _MD22_TRAINING.items()
+    },
+    "aqm/gas": [RemoteFile(f"{_AQM}/AQM-gas.hdf5", _by_molecule)],
+    "aqm/sol": [RemoteFile(f"{_AQM}/AQM-sol.hdf5", _by_molecule)],
+    "nacl": [RemoteFile(_CHARGE_TRANSFER, partial(_at_random, training=4_500), "datasets/NaCl/input.data")],
+    "aumgo": [RemoteFile(_CHARGE_TRANSFER, partial(_at_random, training=4_500), "datasets/AuMgO/input.data")],
+    "biodimers": [_DIMERS, RemoteFile(f"{_BIODIMERS}/bio_dimers_monomers.xyz", _all_training)],
+    "biodimers/dimers": [_DIMERS],
+}

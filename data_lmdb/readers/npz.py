@@ -1,0 +1,129 @@
+"""Arrays in an npz archive with one row per structure: sGDML, MD17 and MD22, repacked QM7-X, or ASE's names."""
+
+import zlib
+from collections.abc import Iterator
+from itertools import repeat
+from pathlib import Path
+from typing import Any, NamedTuple
+from zipfile import BadZipFile, ZipFile
+
+import numpy as np
+
+from data_lmdb import spellings
+from data_lmdb.checks import check_atom_count
+from data_lmdb.errors import InputError, located
+from data_lmdb.readers.frame import Frame, plain
+from data_lmdb.readers.npz_arrays import ArchivedArray, archived_arrays
+
+
+class _Layout(NamedTuple):
+    numbers: str
+    positions: str
+    energy_unit: str  # unless e_unit says otherwise; lengths are in Å unless r_unit does
+    energy: tuple[str, ...]
+    forces: tuple[str, ...]
+
+
+_SGDML = _Layout("z", "R", "kcal/mol", ("e", *spellings.ENERGY), ("f", *spellings.FORCES))
+_LAYOUTS = (
+    _SGDML,
+    _Layout("atNUM", "atXYZ", "eV", spellings.QM7X_ENERGY, spellings.QM7X_FORCES),
+    _Layout("atomic_numbers", "positions", "eV", spellings.ENERGY, spellings.FORCES),
+)
+_KEPT_CONSTANTS = ("name", "theory", "e_unit", "r_unit", *spellings.CHARGE, *spellings.SPIN)
+_NEVER_METADATA = ("lattice", "cell", "pbc", "perms", "e_unit", "r_unit")
+
+
+def read_frames(path: Path) -> Iterator[Frame]:
+    try:
+        with ZipFile(path) as archive, located(str(path)):
+            yield from _frames(path, archived_arrays(archive))
+    except InputError:
+        raise
+    except (BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
+        raise InputError(f"{path} is damaged or not an npz archive ({error}). Copy or save it again.") from None
+
+
+def _frames(path: Path, stored: dict[str, ArchivedArray]) -> Iterator[Frame]:
+    layout = _find_layout(stored)
+    count, atoms = _check_shapes(stored, layout)
+    stored = {key: array for key, array in stored.items() if not array.dtype.hasobject}
+    constants = {
+        key: plain(array.load())
+        for key, array in stored.items()
+        if array.shape in ((), (1,)) and key.lower() in _KEPT_CONSTANTS
+    }
+    energy_unit = str(constants.pop("e_unit", layout.energy_unit))
+    length_unit = str(constants.pop("r_unit", "Angstrom"))
+    streams = {
+        key: array.rows()
+        for key, array in stored.items()
+        if array.shape[:1] == (count,) and key != layout.numbers and key.lower() not in _NEVER_METADATA
+    }
+    if "lattice" in stored:  # sGDML keeps its cell vectors in columns
+        cells: Iterator[np.ndarray] = repeat(stored["lattice"].load().T)
+    else:
+        cells = _per_frame(stored["cell"], 2) if "cell" in stored else repeat(np.zeros((3, 3)))
+    all_numbers = _per_frame(stored[layout.numbers], 1)
+    pbcs = _per_frame(stored["pbc"], 1) if "pbc" in stored else None
+
+    for index in range(count):
+        numbers, cell = next(all_numbers), next(cells)
+        values = {key: next(stream) for key, stream in streams.items()}
+        real = numbers != 0  # molecules of different sizes are padded with element 0
+        per_atom = [
+            key
+            for key, value in values.items()
+            if value.shape == (atoms, 3) and not any(word in key.lower() for word in ("stress", "virial"))
+        ]
+        arrays = {key: values.pop(key)[real] for key in per_atom}
+        yield Frame(
+            place=f"{path}, structure {index}",
+            numbers=numbers[real],
+            positions=arrays.pop(layout.positions),
+            cell=cell,
+            pbc=np.full(3, cell.any()) if pbcs is None else next(pbcs).astype(bool),
+            info=constants | {key: plain(value) for key, value in values.items()},
+            arrays=arrays,
+            energy_unit=energy_unit,
+            length_unit=length_unit,
+            energy_spellings=layout.energy,
+            forces_spellings=layout.forces,
+        )
+
+
+def _per_frame(array: ArchivedArray, dimensions: int) -> Iterator[np.ndarray]:
+    """An array that is given once for all structures, or once for each."""
+    return repeat(array.load()) if len(array.shape) == dimensions else array.rows()
+
+
+def _find_layout(stored: dict[str, ArchivedArray]) -> _Layout:
+    for layout in _LAYOUTS:
+        if layout.numbers in stored and layout.positions in stored and len(stored[layout.positions].shape) == 3:
+            if "lattice" in stored and layout is not _SGDML:
+                raise InputError("its lattice may have vectors in rows or in columns. Save them as the rows of `cell`.")
+            return layout
+    found = ", ".join(f"{key} {array.shape}" for key, array in stored.items()) or "no arrays"
+    raise InputError(
+        f"it holds {found}, but the sGDML layout needs z (atoms,) and R (structures, atoms, 3). These may also be "
+        "named atNUM and atXYZ, or atomic_numbers and positions. Save it so, or as extended xyz."
+    )
+
+
+def _check_shapes(stored: dict[str, ArchivedArray], layout: _Layout) -> tuple[int, int]:
+    """The numbers of structures and of atoms, on which the arrays must agree."""
+    count, atoms, _ = stored[layout.positions].shape
+    check_atom_count(atoms)
+    vectors = [(count, atoms, 3)]
+    shapes: dict[str, list[Any]] = {layout.numbers: [(atoms,), (count, atoms)], layout.positions: vectors}
+    shapes |= {"lattice": [(3, 3)], "cell": [(3, 3), (count, 3, 3)], "pbc": [(3,), (count, 3)]}
+    shapes |= dict.fromkeys(spellings.matching_keys(stored, layout.forces), vectors)
+    shapes |= dict.fromkeys(spellings.matching_keys(stored, layout.energy), [(count,), (count, 1)])
+    for key, array in stored.items():
+        kinds = "biu" if key == "pbc" else "iuf"
+        if key in shapes and (array.shape not in shapes[key] or array.dtype.kind not in kinds):
+            raise InputError(
+                f"{key} has shape {array.shape} and type {array.dtype}, but {count} structures of {atoms} atoms "
+                f"need numbers of shape {shapes[key][0]}. Save the file again."
+            )
+    return count, atoms
