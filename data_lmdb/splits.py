@@ -30,7 +30,7 @@ def split_by(data: Sequence[Structure], key: str, fraction: float, seed: int) ->
     groups: dict[Any, int] = {}
     membership = np.empty(len(data), dtype=np.int64)
     for index, structure in enumerate(data):
-        if key not in (values := _values(structure)):
+        if key not in (values := structure.properties()):
             raise InputError(f"Structure {index} has no {key!r} to split by. It has {', '.join(sorted(values))}.")
         membership[index] = groups.setdefault(values[key], len(groups))
     if fraction and len(groups) < 2:
@@ -72,7 +72,7 @@ def select(data: Sequence[Structure], condition: str) -> np.ndarray:
         known, chosen, failure = {"index", "atoms", "charge", "spin"}, [], None
         for index in range(len(data)):
             # A condition on the index alone loads no structure.
-            values = {**(_values(data[index]) if test.names - {"index"} else {}), "index": index}
+            values = {**(data[index].properties() if test.names - {"index"} else {}), "index": index}
             known.update(values)
             try:
                 if test.holds(values):
@@ -88,7 +88,3 @@ def select(data: Sequence[Structure], condition: str) -> np.ndarray:
         if failure:
             raise failure
     return np.array(chosen, dtype=np.int64)
-
-
-def _values(structure: Structure) -> dict[str, Any]:
-    return {**structure.metadata, "atoms": len(structure.numbers), "charge": structure.charge, "spin": structure.spin}

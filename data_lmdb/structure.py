@@ -45,6 +45,10 @@ class Structure:
             if array is not value:
                 object.__setattr__(self, name, array)
 
+    def properties(self) -> Metadata:
+        """What structures can be chosen or grouped by."""
+        return {**self.metadata, "atoms": len(self.numbers), "charge": self.charge, "spin": self.spin}
+
     @classmethod
     def from_atoms(cls, atoms: Atoms) -> "Structure":
         """A copy of the geometry, charge and spin; no labels."""

@@ -102,6 +102,12 @@ def test_evaluate_agrees_with_the_calculator_and_its_own_predictions(run, traine
     assert run("evaluate", trained, tmp_path / "report/predictions.xyz")[0] == 0
 
 
+def test_predictions_are_never_mistaken_for_labels(run, trained, data, tmp_path):
+    run("evaluate", trained, data, "--forces-key", "none", "--out", tmp_path / "report")
+    metrics = json.loads(run("evaluate", trained, tmp_path / "report/predictions.xyz", "--json")[1])
+    assert metrics["with_energy"] == 40 and metrics["forces_rmse"] is None
+
+
 def test_inspect_describes_shards_files_and_models(run, trained, data):
     shards, file = (json.loads(run("inspect", path, "--json")[1]) for path in (trained.parent / "shards", data))
     assert shards == file and file["structures"] == 40 and file["atoms_range"] == [3, 5]

@@ -87,7 +87,9 @@ def test_ranks_share_one_gradient_and_count_each_structure_once(build, recipe, t
     loss, gradient = Trainer(model, TrainConfig(), 1).gradient([collate(data[:5])])
     for rank in range(ranks):
         found = torch.load(tmp_path / f"{rank}.pt")
-        assert {key: found[0][key] for key in metrics} == pytest.approx(metrics, rel=1e-12) and metrics["structures"] == 7
+        assert {key: found[0][key] for key in metrics} == pytest.approx(metrics, rel=1e-12) and metrics[
+            "structures"
+        ] == 7
         torch.testing.assert_close(found[1:], (loss, gradient), rtol=1e-10, atol=1e-13)
 
 

@@ -39,7 +39,11 @@ def label_keys(label: str, frame: Frame, options: ReadOptions) -> list[str]:
 
 
 def lookalike_keys(label: str, frame: Frame) -> list[str]:
-    """The keys of a frame that could hold a label, whatever their spelling."""
+    """The keys of a frame that could hold a label, whatever their spelling. A model's own predictions never do."""
+    return [key for key in _shaped_like(label, frame) if not key.startswith("predicted_")]
+
+
+def _shaped_like(label: str, frame: Frame) -> list[str]:
     if label == "forces":
         vectors = (key for key, array in frame.arrays.items() if array.shape[1:] == (3,) and array.dtype.kind == "f")
         return [key for key in vectors if not _OTHER_VECTORS.search(key)]

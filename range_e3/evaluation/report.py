@@ -55,7 +55,7 @@ def evaluate(
     keys: set[str] = set()
     for index, structure in enumerate(data):
         model.check(structure, f"{source}, structure {index}")
-        keys.update(_properties(structure))
+        keys.update(structure.properties())
     if group_by is not None and group_by not in keys:
         raise InputError(f"{source} has no key {group_by!r} to group by. Choose one of {', '.join(sorted(keys))}.")
     if out is not None:
@@ -69,7 +69,7 @@ def evaluate(
         progress.update(len(indices))
         total.add(prediction, batch)
         if group_by is not None:
-            labels = [_properties(structure).get(group_by, UNGROUPED) for structure in structures]
+            labels = [structure.properties().get(group_by, UNGROUPED) for structure in structures]
             for label in set(labels):
                 groups[label].add(prediction, batch, torch.tensor([other == label for other in labels]))
         if out is not None:
@@ -82,10 +82,6 @@ def evaluate(
         return total.metrics()
     ordered = sorted(groups, key=lambda label: (isinstance(label, str), label))
     return total.metrics() | {"groups": {str(label): groups[label].metrics() for label in ordered}}
-
-
-def _properties(structure: Structure) -> dict[str, Any]:
-    return {**structure.metadata, "atoms": len(structure.numbers), "charge": structure.charge, "spin": structure.spin}
 
 
 _COLUMNS = {

@@ -1,7 +1,7 @@
 # One change at a time to degree-2 masters. Give it after a recipe:
 #   python scripts/ablate.py --config scripts/configs/cumulene.yaml --config scripts/studies/masters-ablation.yaml ...
 train:
-  epochs: 80
+  epochs: 60
 variants:
   recipe: {}
   1 master: {model.masters: 1}
@@ -10,4 +10,3 @@ variants:
   no encoding: {model.encoding: false}
   no size gate: {model.size_gate: false}
   solid harmonics: {model.solid_harmonics: true}
-  no write-back: {model.tensor_write_back: false}
