@@ -5,8 +5,9 @@ from data_lmdb.dataset import Dataset
 from data_lmdb.errors import InputError
 from data_lmdb.fingerprints import fingerprint
 from data_lmdb.loading import load_batches
+from data_lmdb.marks import marked_sets
 from data_lmdb.named_sets import NAMED_SETS
-from data_lmdb.neighbours import find_pairs
+from data_lmdb.neighbours import check_neighbours, find_pairs
 from data_lmdb.opening import open_data
 from data_lmdb.options import ReadOptions
 from data_lmdb.planning import plan_batches, sizes_of
@@ -27,11 +28,13 @@ __all__ = [
     "Structure",
     "Subset",
     "Summary",
+    "check_neighbours",
     "collate",
     "find_pairs",
     "fingerprint",
     "load_batches",
     "load_indices",
+    "marked_sets",
     "open_data",
     "plan_batches",
     "prepare",

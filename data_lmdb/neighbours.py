@@ -9,6 +9,7 @@ import vesin
 
 from data_lmdb.batch import Batch, Pairs
 from data_lmdb.errors import InputError, located
+from data_lmdb.structure import Structure
 
 MAX_NEIGHBOURS = 5_000  # per atom; diamond has 1,300 within 12 Å
 MAX_COORDINATE = 1e8  # Å; cell shifts must fit vesin's 32-bit integers
@@ -27,6 +28,11 @@ def find_pairs(batch: Batch, cutoff: float, method: Literal["auto", "vesin", "to
     if method == "torch-cluster":
         return _cluster_pairs(batch, cutoff)
     raise InputError(f"The neighbour method {method!r} is unknown. Choose auto, vesin or torch-cluster.")
+
+
+def check_neighbours(structure: Structure, cutoff: float) -> None:
+    """Refuse now, without a search, what `find_pairs` would refuse later."""
+    _check_searchable(structure.positions, search_box(structure.cell, structure.pbc), structure.pbc, cutoff)
 
 
 def _search_structure(

@@ -19,6 +19,10 @@ def open_data(
     path: str | Path, options: ReadOptions = DEFAULT_OPTIONS, require_labels: bool = True
 ) -> Sequence[Structure]:
     """A file is read into memory; shards are read as their structures are asked for."""
+    if not Path(path).exists() and (not Path(path).suffix or "*" in str(path)):
+        raise InputError(
+            f"{path} does not exist. Check the path; named sets and patterns go through `range-e3 prepare`."
+        )
     if not Path(path).is_dir():
         return list(read_structures(path, options, require_labels))
     dataset = Dataset(path)

@@ -1,6 +1,7 @@
 """What the words given to `prepare` stand for: files, patterns or named sets."""
 
 import glob
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,6 +13,11 @@ from data_lmdb.readers.formats import find_reader
 
 def find_sources(words: Iterable[str | Path]) -> list[Source]:
     found = [item for word in words for item in _expand(str(word))]
+    counts = Counter(item.resolve() if isinstance(item, Path) else item for item in found)
+    if repeated := [item for item, count in counts.items() if count > 1]:
+        raise InputError(
+            f"{repeated[0]} is among the sources twice, so copies could end up in two splits. Name it once."
+        )
     for item in found:  # before any download, so that a typing error costs no time
         if isinstance(item, Path):
             find_reader(item)

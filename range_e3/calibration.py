@@ -1,6 +1,6 @@
 """The constants that a model takes from its training data rather than learns."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,9 +40,11 @@ class Calibration:
 class Survey:
     """One pass over the training data, in memory that does not grow with it."""
 
-    def __init__(self, data: Sequence[Structure]) -> None:
+    def __init__(self, data: Sequence[Structure], check: Callable[[int, Structure], None] | None = None) -> None:
         self.data, self.summary, self.fit = data, Summary(), _EnergyFit()
-        for structure in tqdm(data, desc="Surveying", unit=" structures", leave=False, disable=None, delay=2):
+        for index, structure in enumerate(tqdm(data, desc="Surveying", leave=False, disable=None, delay=2)):
+            if check is not None:
+                check(index, structure)
             self.summary.add(structure)
             if structure.energy is not None:
                 self.fit.add(structure)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from backbones import Backbone, Edges
 from backbones.kernels.geometry import envelope
-from data_lmdb import Batch, InputError, Structure, find_pairs
+from data_lmdb import Batch, InputError, Structure, check_neighbours, find_pairs
+from data_lmdb.errors import located
 from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
 from range_e3.long_range import LongRange
@@ -79,6 +80,8 @@ class ForceField(nn.Module):
     def check(self, structure: Structure, source: str) -> None:
         """Refuse a structure that this model would get wrong without noticing. `source` names it in the message."""
         self._check_elements(structure.numbers.tolist(), source)
+        with located(source):
+            check_neighbours(structure, self.config.cutoff)
         if len(structure.numbers) == 1 and not structure.pbc.any() and self.calibration.binding_energies is not None:
             return  # an isolated atom, whose energy is given
         for name, value, default, used, trained in (

@@ -14,6 +14,7 @@ from range_e3.config import ModelConfig
 from range_e3.force_field import ForceField
 from range_e3.model_file import load
 from range_e3.training import DataConfig, RunConfig, TrainConfig
+from range_e3.training.run_folder import RunFolder
 from range_e3.warm_start import inherited_options
 
 _OPTIONS = [option for section in (DataConfig, ModelConfig, TrainConfig) for option in fields(section)]
@@ -32,9 +33,12 @@ class Parser(ArgumentParser):
         words = self._tidied(sys.argv[1:] if args is None else args)
         arguments = super().parse_args(words, *more, **options)
         if start := arguments.get("train.warm_start"):  # what is not given follows the trained model
-            trained = load(start)
-            self.set_defaults({f"model.{name}": value for name, value in inherited_options(trained).items()})
-            self.set_defaults({"train.dtype": str(trained.dtype).removeprefix("torch.")})
+            if stored := RunFolder(arguments.out).stored_options():  # a run that continues no longer needs that file
+                inherited, dtype = stored["model"], stored["train"]["dtype"]
+            else:
+                trained = load(start)
+                inherited, dtype = inherited_options(trained), str(trained.dtype).removeprefix("torch.")
+            self.set_defaults({f"model.{name}": value for name, value in inherited.items()} | {"train.dtype": dtype})
             arguments = super().parse_args(words, *more, **options)
         return arguments
 

@@ -1,6 +1,7 @@
 """The processes of one run under `torchrun`, or this process alone."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
@@ -76,4 +77,6 @@ def join_ranks(device_name: str) -> Iterator[tuple[Ranks, torch.device]]:
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size()), device
     finally:
-        dist.destroy_process_group()
+        # After an error of this rank alone, NCCL would wait here for the others. torchrun ends them once we exit.
+        if device.type != "cuda" or sys.exception() is None:
+            dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """From a file to shards, a model, an error table and ASE, as a user does it."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -197,6 +198,8 @@ def test_a_warm_start_goes_on_from_a_local_model(train, tmp_path, frozen):
     assert all(map(torch.equal, local.backbone.parameters(), model.backbone.parameters())) == frozen
     assert model.config.master_degree == 2 and model.long_range.blocks["1"].output.weight.any()
     assert log_of(tmp_path / "run")[-1]["valid_loss"] < log_of(tmp_path / "local")[-1]["valid_loss"]
+    shutil.rmtree(tmp_path / "local")
+    assert "finished already" in train(*flags, "--model.tensor_channels", 4, "--train.learning_rate", 0.005)[2]
 
 
 def test_a_model_with_masters_goes_on_as_it_is(train, trained, tmp_path):
@@ -244,6 +247,7 @@ def test_splits_by_mark_by_group_and_from_saved_indices(run, train, tmp_path):
     train(source=source, out="marked")
     expected = {name: [n for n, mark in enumerate(marks) if mark == name] for name in set(marks)}
     assert splits_of(tmp_path / "marked") == expected
+    assert json.loads(run("evaluate", tmp_path / "marked", source, "--json")[1])["groups"].keys() == expected.keys()
     assert (
         json.loads(run("evaluate", tmp_path / "marked", source, "--where", "split == 'test'", "--json")[1])[
             "structures"
@@ -273,8 +277,31 @@ def test_a_random_split_leaves_every_element_in_training(train, data, tmp_path):
     assert 7 in range_e3.load(tmp_path / "run").calibration.elements
 
 
+def test_a_cell_in_wrong_units_is_named_before_training(train, data, tmp_path):
+    source = tmp_path / "nanometres.xyz"
+    source.write_text(data.read_text() + '1\nLattice="0.15 0 0 0 0.15 0 0 0 0.15" energy=1\nC 0 0 0\n')
+    for flags in (["--data.test_where", "index == 40"], ["--data.valid_where", "index < 2"]):
+        error = train(*flags, source=source)[2]
+        assert "nanometres.xyz, structure 40" in error and "neighbours per atom" in error
+    assert not (tmp_path / "run").exists()
+
+
 def test_verify_finds_a_flipped_bit(run, data, tmp_path):
-    assert run("prepare", data, data, "--out", tmp_path / "shards", "--shard-mb", 0.04, "--workers", 2)[0] == 0
+    assert "twice" in run("prepare", data, data.with_name("*.xyz"), "--out", tmp_path / "shards")[2]
+    assert (
+        run(
+            "prepare",
+            data,
+            shutil.copy(data, tmp_path),
+            "--out",
+            tmp_path / "shards",
+            "--shard-mb",
+            0.04,
+            "--workers",
+            2,
+        )[0]
+        == 0
+    )
     shards = sorted((tmp_path / "shards").glob("*.lmdb"))
     assert len(shards) > 1 and run("inspect", tmp_path / "shards", "--verify")[0] == 0
     content = bytearray(shards[-1].read_bytes())

@@ -265,3 +265,11 @@ def test_a_runner_file_cut_inside_a_block_is_refused(tmp_path, case, data):
     (tmp_path / "input.data").write_text(text[: data.draw(st.integers(text.rindex("begin") + 1, len(text) - 1))])
     with pytest.raises(InputError, match=f"input.data, structure {len(case[0]) - 1} "):
         open_data(tmp_path / "input.data")
+
+
+def test_an_energy_that_disagrees_with_its_calculator_is_refused(tmp_path):
+    atoms = Atoms("H", info={"energy": -5.0})
+    atoms.calc = SinglePointCalculator(atoms, energy=-1.0)
+    ase.io.write(tmp_path / "both.traj", atoms)
+    with pytest.raises(InputError, match="both.traj.*disagree"):
+        list(read_structures(tmp_path / "both.traj"))

@@ -1,6 +1,5 @@
 """Training in real processes: several ranks, signals, and runs that are taken up again."""
 
-import errno
 import json
 import os
 import signal
@@ -20,6 +19,7 @@ from data_lmdb import Structure, collate, write_shards
 from range_e3.evaluation import measure
 from range_e3.ranks import Ranks
 from range_e3.training import DataConfig, RunConfig, TrainConfig
+from range_e3.training import run as training_run
 from range_e3.training.feed import Feed
 from range_e3.training.trainer import Trainer
 
@@ -71,7 +71,8 @@ with join_ranks("cpu") as (ranks, _):
     metrics = measure(range_e3.load(folder), data[:7], ranks).metrics()
     trainer = Trainer(range_e3.load(folder), TrainConfig(), 1, ranks)
     shares = [[0, 1, 2, 3], [4], []][ranks.rank]
-    loss, gradient = trainer.gradient([data_lmdb.collate([data[index] for index in shares])] if shares else [])
+    batches = [data_lmdb.collate([data[index] for index in shares])] if shares else []
+    loss, gradient = trainer.gradient(batches)
     torch.save((metrics, loss, gradient), f"{folder}/{ranks.rank}.pt")
 """
 
@@ -127,8 +128,9 @@ def test_two_ranks_train_the_model_of_one(run, recipe, tmp_path):
 
 
 # Sends this process a real signal at a chosen moment, which a test outside it could only race for.
+# Signal 0 instead makes every larger write fail from then on, as on a full disk.
 SIGNAL_AT = """
-import os, sys
+import os, resource, sys
 from range_e3 import cli, saving
 from range_e3.training.trainer import Trainer
 
@@ -140,7 +142,7 @@ def counted(first, *others):
     if moment == "step" or "checkpoint" in first.name:
         count[0] -= 1
         if count[0] == 0 and os.environ.get("RANK", "1") == "1":
-            os.kill(os.getpid(), number)
+            os.kill(os.getpid(), number) if number else resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
     return original(first, *others)
 
 setattr(owner, name, counted)
@@ -194,18 +196,12 @@ def test_a_signal_to_one_rank_stops_both_and_they_go_on_exactly(recipe, tmp_path
     assert (tmp_path / "broken/last.safetensors").read_bytes() == (tmp_path / "whole/last.safetensors").read_bytes()
 
 
-def test_a_full_disk_stops_the_run_and_loses_nothing(run, recipe, tmp_path, monkeypatch):
-    words, sync = ["train", "--config", recipe, "--out"], os.fsync
-
-    def fill_up(descriptor):
-        if (tmp_path / "full/checkpoint.safetensors").exists():
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        sync(descriptor)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", fill_up)
-        status, _, error = run(*words, tmp_path / "full")
-    assert status == 1 and "No space left on device" in error and "last.safetensors" in error
+def test_a_full_disk_stops_the_run_and_loses_nothing(run, recipe, tmp_path, one_thread):
+    words = ["train", "--config", recipe, "--out"]
+    command = [sys.executable, "-c", SIGNAL_AT, 0, "step", 12, *words, tmp_path / "full"]
+    result = subprocess.run(list(map(str, command)), env=ENVIRONMENT, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "File too large" in result.stderr and "last.safetensors" in result.stderr
     assert range_e3.load(tmp_path / "full") and not list((tmp_path / "full").glob("*.partial"))
     assert run(*words, tmp_path / "full")[1] == run(*words, tmp_path / "whole")[1] != ""
 
@@ -232,6 +228,28 @@ def test_only_the_same_run_may_use_a_folder(run, recipe, tmp_path, monkeypatch):
     write_shards(changed, tmp_path / "changed", shard_bytes=40_000)
     assert "on other data" in run(*words, "--data.train", tmp_path / "changed")[2]
     assert before == {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in (tmp_path / "run").iterdir()}
+
+
+def test_a_model_is_never_overwritten_by_a_fresh_start(run, recipe, tmp_path, monkeypatch):
+    words, begin = ["train", "--config", recipe, "--out", tmp_path / "run"], training_run.first_model
+
+    def be_overtaken(*arguments):
+        monkeypatch.setattr(training_run, "first_model", begin)
+        run(*words)
+        return begin(*arguments)
+
+    monkeypatch.setattr(training_run, "first_model", be_overtaken)
+    assert "has trained in" in run(*words)[2] and len(log_of(tmp_path / "run")) == 3
+    (tmp_path / "run/checkpoint.safetensors").unlink()
+    assert "without its checkpoint" in run(*words)[2] and len(log_of(tmp_path / "run")) == 3
+    (tmp_path / "run/config.yaml").write_text("of: another tool")
+    assert "not an empty folder" in run(*words)[2]
+
+
+def test_a_run_that_never_saved_may_start_again_with_other_options(run, recipe, tmp_path):
+    words = ["train", "--config", recipe, "--train.epochs", 1, "--out", tmp_path / "run"]
+    assert "not finite" in run(*words, "--train.learning_rate", 1e30)[2]
+    assert run(*words)[0] == 0
 
 
 def test_a_missing_shard_is_named_before_training(run, recipe, tmp_path):

@@ -67,7 +67,12 @@ def _check_element_column(path: Path) -> None:
 def _frame(place: str, atoms: Atoms) -> Frame:
     info, arrays = {}, dict(atoms.arrays)
     # The calculator's own results, because get_forces() zeroes the force on a fixed atom.
-    for key, value in (atoms.info | (atoms.calc.results if atoms.calc else {})).items():
+    results = atoms.calc.results if atoms.calc else {}
+    for key in {"energy", "forces", "stress"} & results.keys():
+        stored = atoms.info.get(key, atoms.arrays.get(key, results[key]))
+        if np.shape(stored) == np.shape(results[key]) and not np.allclose(stored, results[key], rtol=0, atol=1e-5):
+            raise InputError(f"{place}: its own {key} and its calculator's disagree. Remove one of them.")
+    for key, value in (atoms.info | results).items():
         is_stress = "stress" in key.lower() or "virial" in key.lower()
         if isinstance(value, np.ndarray) and value.shape == (len(atoms), 3) and not is_stress:
             arrays[key] = value

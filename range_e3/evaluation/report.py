@@ -28,7 +28,8 @@ def predictions(
     plan = plan_batches(sizes_of(data), np.arange(len(data)), None, BATCH_ATOMS)
     mine = [plan[number] for number in range(ranks.rank, len(plan), ranks.size)]
     with closing(load_batches(data, mine, model.config.cutoff, workers)) as batches:
-        for indices, batch in zip(mine, batches, strict=True):
+        shown = tqdm(mine, desc="Evaluating", unit=" batches", leave=False, disable=not ranks.leads or None, delay=2)
+        for indices, batch in zip(shown, batches, strict=True):
             stress = bool((batch.has_stress | batch.pbc.all(1)).any())
             energy, forces, stresses = model(batch.to(model.device), stress)
             yield indices, batch, Prediction(energy.cpu(), forces.cpu(), None if stresses is None else stresses.cpu())
@@ -56,6 +57,8 @@ def evaluate(
     for index, structure in enumerate(data):
         model.check(structure, f"{source}, structure {index}")
         keys.update(structure.properties())
+    if group_by is None and "split" in keys:  # one pooled row would mix trained and held-out structures
+        group_by = "split"
     if group_by is not None and group_by not in keys:
         raise InputError(f"{source} has no key {group_by!r} to group by. Choose one of {', '.join(sorted(keys))}.")
     if out is not None:
@@ -63,10 +66,8 @@ def evaluate(
 
     total, parity = Errors(), ParityPlot(model.calibration)
     groups: dict[Any, Errors] = defaultdict(Errors)
-    progress = tqdm(total=len(data), desc="Evaluating", unit=" structures", leave=False, disable=None)
     for indices, batch, prediction in predictions(model, data):
         structures = [data[index] for index in indices]
-        progress.update(len(indices))
         total.add(prediction, batch)
         if group_by is not None:
             labels = [structure.properties().get(group_by, UNGROUPED) for structure in structures]
@@ -75,7 +76,6 @@ def evaluate(
         if out is not None:
             append_predictions(out / "predictions.xyz", structures, prediction)
             parity.add(prediction, batch)
-    progress.close()
     if out is not None:
         parity.save(out / "parity.png")
     if group_by is None:

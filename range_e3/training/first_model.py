@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from backbones.kernels import set_fused
-from data_lmdb import InputError, Summary, sizes_of
+from data_lmdb import InputError, Structure, Summary, check_neighbours, sizes_of
+from data_lmdb.errors import located
 from range_e3.build import assemble
 from range_e3.calibration import Survey, calibrate
 from range_e3.force_field import ForceField
@@ -25,7 +26,12 @@ def first_model(config: RunConfig, splits: Splits) -> ForceField:
     if settings.warm_start:
         model = _warm_model(settings.warm_start, config, splits)
     else:
-        survey = Survey(splits.train)
+
+        def check(index: int, structure: Structure) -> None:
+            with located(f"{data.train}, structure {splits.train.indices[index]}"):
+                check_neighbours(structure, options.cutoff)
+
+        survey = Survey(splits.train, check)
         _require_labels("train", survey.summary, config)
         calibration = calibrate(
             survey, options.cutoff, options.charge_input, options.spin_input, splits.isolated_energies

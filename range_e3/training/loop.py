@@ -20,6 +20,8 @@ from range_e3.training.trainer import Trainer, TrainingDiverged
 
 logger = logging.getLogger(__name__)
 
+LONG_SECONDS = 30
+
 
 @dataclass
 class Progress:
@@ -58,8 +60,11 @@ class Loop:
                     logger.info("Stopping early: no better validation loss since epoch %d.", progress.best_epoch)
                     break
                 self.train_epoch()
+                if time.perf_counter() - self.saved_at > LONG_SECONDS:  # validation does not look at signals
+                    self.checkpoint()
                 self.validate()
                 self.checkpoint()
+                self.stop_if_asked()
 
     def train_epoch(self) -> None:
         progress, model = self.progress, self.trainer.model
@@ -77,12 +82,15 @@ class Loop:
     def after_step(self) -> None:
         if self.monitor is not None:
             self.monitor.bar.update()
+        if time.perf_counter() - self.saved_at > 60 * self.trainer.config.checkpoint_minutes:
+            self.checkpoint()
+        self.stop_if_asked()
+
+    def stop_if_asked(self) -> None:
         # A signal may reach one rank only, or each at another step.
         number = torch.tensor(max(self.signals, default=0), device=self.trainer.model.device)
-        stop = int(self.trainer.ranks.largest(number))
-        if stop or time.perf_counter() - self.saved_at > 60 * self.trainer.config.checkpoint_minutes:
+        if stop := int(self.trainer.ranks.largest(number)):
             self.checkpoint()
-        if stop:
             raise TrainingInterrupted(stop, self.trainer.steps)
 
     def validate(self) -> None:

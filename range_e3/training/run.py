@@ -3,7 +3,7 @@
 import json
 import logging
 import statistics
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -33,11 +33,10 @@ def train(config: RunConfig) -> dict[str, Any]:
         require_tensorboard()
     with join_ranks(config.train.device) as (ranks, device), ExitStack() as stack:
         folder = RunFolder(config.out)
+        version = ranks.on_leader(folder.version)
+        resumed, finished = version[0] is not None, version[1]
         ranks.on_leader(lambda: folder.check(config))
         splits = load_splits(config.data)
-        resumed, finished = ranks.on_leader(lambda: (folder.checkpoint.exists(), folder.summary.exists()))
-        if finished and not resumed:
-            raise InputError(f"{folder.path} holds a finished run. Choose another --out.")
         model, state, progress = _resume(folder, config, splits) if resumed else _begin(config, splits)
         if finished:
             logger.info("%s is finished already.", folder.path)
@@ -45,7 +44,8 @@ def train(config: RunConfig) -> dict[str, Any]:
 
         def take_folder() -> None:
             folder.claim(stack)
-            folder.check(config)  # again, since another run may have come and gone while the data was read
+            if folder.version() != version:
+                raise InputError(f"Another process has trained in {folder.path} meanwhile. Run the command again.")
             if not resumed:
                 folder.start(config, splits)
             folder.rewind(progress.epochs)
@@ -64,7 +64,8 @@ def train(config: RunConfig) -> dict[str, Any]:
             raise TrainingDiverged(f"{error} {kept}Lower train.learning_rate, and check the data's units.") from None
         finally:
             if ranks.leads:
-                plot_learning_curve(folder.epochs(), folder.path / "learning_curve.png")
+                with suppress(OSError):  # a picture must not hide why the run has ended
+                    plot_learning_curve(folder.epochs(), folder.path / "learning_curve.png")
         return _finish(folder, config, splits, progress, ranks, device)
 
 

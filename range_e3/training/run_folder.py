@@ -3,6 +3,7 @@
 import fcntl
 import io
 import json
+import re
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 import yaml
 
 from data_lmdb import InputError
-from range_e3.saving import PARTIAL, write_whole
+from range_e3.saving import write_whole
 from range_e3.training.config import RunConfig
 from range_e3.training.splits import Splits
 
@@ -21,6 +22,7 @@ FREE_OPTIONS = {
     "train": {"device", "workers", "fused", "checkpoint_minutes", "tensorboard"},
     "data": {"train", "valid", "test", "isolated_atoms", "train_indices", "valid_indices", "test_indices"},
 }
+_STARTING_FILES = re.compile(r"(metrics.jsonl|config.yaml|\w+_indices.npy|last.safetensors|tensorboard)|.*\.partial")
 
 
 def require_new_folder(path: str | Path) -> Path:
@@ -37,14 +39,26 @@ class RunFolder:
         self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
         self.checkpoint, self.summary = self.path / "checkpoint.safetensors", self.path / "summary.json"
 
+    def stored_options(self) -> dict[str, Any] | None:
+        """Those of the run that has saved something here; None if there is no such run."""
+        if not self.config.is_file() or not (self.checkpoint.exists() or self.best.exists()):
+            return None
+        stored = yaml.safe_load(self.config.read_text(encoding="utf-8"))
+        return stored if isinstance(stored, dict) and stored.keys() >= {"data", "model", "train", "seed"} else None
+
     def check(self, config: RunConfig) -> None:
-        """Refuse a folder that holds anything but this same run."""
-        if not (self.config.is_file() and self.metrics.is_file()):
-            unstarted = (self.metrics.name, self.config.name + PARTIAL)  # what a kill in the first moment leaves
-            if not self.path.is_dir() or any(f.name not in unstarted or self.epochs() for f in self.path.iterdir()):
+        """Refuse a folder that holds anything but this same run, or the traces of one that never saved."""
+        if (stored := self.stored_options()) is None:
+            unsaved = self.metrics.is_file() and not self.metrics.stat().st_size
+            if not (unsaved and all(_STARTING_FILES.fullmatch(file.name) for file in self.path.iterdir())):
                 require_new_folder(self.path)
             return
-        stored, given = yaml.safe_load(self.config.read_text(encoding="utf-8")), json.loads(json.dumps(asdict(config)))
+        if not self.checkpoint.exists() and (len(self.epochs()) > 1 or self.summary.exists()):
+            raise InputError(
+                f"{self.path} holds a run without its checkpoint, so it cannot continue. Choose another --out; "
+                "train.warm_start goes on from its model."
+            )
+        given = json.loads(json.dumps(asdict(config)))
         changes = [f"seed was {stored['seed']}, not {config.seed}"] * (stored["seed"] != config.seed) + [
             f"{section}.{name} was {value}, not {given[section].get(name)}"
             for section in ("data", "model", "train")
@@ -56,6 +70,10 @@ class RunFolder:
                 f"{self.path} holds a run with other options: {'; '.join(changes)}. Give the same ones to continue "
                 "it, or choose another --out. train.warm_start goes on from its model with new options."
             )
+
+    def version(self) -> tuple[int | None, bool]:
+        """When the checkpoint was written, if there is one, and whether the run is finished."""
+        return self.checkpoint.stat().st_mtime_ns if self.checkpoint.exists() else None, self.summary.exists()
 
     def claim(self, stack: ExitStack) -> None:
         """Keep other processes out until `stack` closes."""
@@ -71,6 +89,7 @@ class RunFolder:
         write_whole(self.config, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True).encode())
         for name, subset in splits.sets():
             if not subset:
+                (self.path / f"{name}_indices.npy").unlink(missing_ok=True)
                 continue
             np.save(content := io.BytesIO(), subset.indices)
             write_whole(self.path / f"{name}_indices.npy", content.getvalue())

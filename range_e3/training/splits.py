@@ -1,6 +1,8 @@
 """The training, validation and test sets of a run."""
 
-from collections.abc import Sequence
+import logging
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +17,7 @@ from data_lmdb import (
     Subset,
     fingerprint,
     load_indices,
+    marked_sets,
     open_data,
     random_split,
     select,
@@ -22,6 +25,8 @@ from data_lmdb import (
     split_by,
 )
 from range_e3.training.config import DataConfig
+
+logger = logging.getLogger(__name__)
 
 SETS = ("train", "valid", "test")
 
@@ -42,31 +47,51 @@ class Splits(NamedTuple):
 def load_splits(config: DataConfig) -> Splits:
     source = _open(config.train, config)
     # MACE's convention: isolated atoms travel in the training file, marked by their config_type.
-    lone = [index for index in np.flatnonzero(sizes_of(source) == 1) if _marked_as_isolated(source[index])]
+    lone = [index for index in np.flatnonzero(sizes_of(source) == 1).tolist() if _marked_as_isolated(source[index])]
     isolated = _energies([source[index] for index in lone], config.train)
     if config.isolated_atoms:
         only_energy = replace(config.read_options, forces_key="none", stress_key="none", relative_to=())
         options = ReadOptions() if Path(config.isolated_atoms).is_dir() else only_energy
         isolated |= _energies(open_data(config.isolated_atoms, options), config.isolated_atoms)
 
-    free, marked, sets = np.setdiff1d(np.arange(len(source)), lone), _marked_sets(source), {}
+    marks = marked_sets(source, config.train)
+    if config.split_by:  # the user asks for another validation set
+        marks["valid"] = marks["valid"][:0]
+    free, sets = np.setdiff1d(np.arange(len(source)), lone), {}
+    outside = {name: path for name in ("test", "valid") if (path := _path_of_its_own(name, config, marks))}
+    for name, path in outside.items():
+        data = _open(path, config)
+        own_marks, everything = marked_sets(data, path), np.arange(len(data))
+        chosen = _chosen(name, config, data, everything, own_marks)
+        sets[name] = Subset(
+            data, chosen if chosen is not None else own_marks[name] if len(own_marks[name]) else everything
+        )
+
+    # What the options pick comes first, and the marks decide for the rest.
+    for name in (name for name in ("test", "valid", "train") if name not in outside):
+        if (chosen := _chosen(name, config, source, free, marks)) is not None:
+            sets[name], free = Subset(source, chosen), np.setdiff1d(free, chosen)
     for name in ("test", "valid"):
-        if path := getattr(config, name):
-            data = _open(path, config)
-            chosen = _chosen(name, config, data, np.arange(len(data)))
-            sets[name] = Subset(data, np.arange(len(data)) if chosen is None else chosen)
-        else:
-            chosen = _chosen(name, config, source, free)
-            sets[name] = Subset(source, np.intersect1d(free, marked[name]) if chosen is None else chosen)
-            free = np.setdiff1d(free, sets[name].indices)
-    chosen = _chosen("train", config, source, free)
-    free = np.setdiff1d(free, np.union1d(marked["valid"], marked["test"])) if chosen is None else chosen
-    if not len(free):
+        sets.setdefault(name, Subset(source, np.intersect1d(free, marks[name])))
+        free = np.setdiff1d(free, marks[name])
+    training = sets["train"].indices if "train" in sets else free
+    if not len(training):
         raise InputError(f"No structure of {config.train} is left to train on. Check the options that split it.")
     if not sets["valid"]:
-        free, held_out = _split_off(source, free, config)
+        training, held_out = _split_off(source, training, config)
         sets["valid"] = Subset(source, held_out)
-    return Splits(Subset(source, free), sets["valid"], sets["test"], isolated)
+    return Splits(Subset(source, training), sets["valid"], sets["test"], isolated)
+
+
+def _path_of_its_own(name: str, config: DataConfig, marks: Mapping[str, np.ndarray]) -> str | None:
+    """The training path named again is no path of its own, if anything says which part of it is meant."""
+    path = getattr(config, name)
+    if not path or Path(path).resolve() != Path(config.train).resolve():
+        return path
+    if getattr(config, f"{name}_indices") or getattr(config, f"{name}_where") or len(marks[name]):
+        return None
+    logger.warning("data.%s is the training data, so its errors are not those of held-out structures.", name)
+    return path
 
 
 def _open(path: str, config: DataConfig) -> Sequence[Structure]:
@@ -77,7 +102,9 @@ def _open(path: str, config: DataConfig) -> Sequence[Structure]:
     return open_data(path, config.read_options)
 
 
-def _chosen(name: str, config: DataConfig, data: Sequence[Structure], free: np.ndarray) -> np.ndarray | None:
+def _chosen(
+    name: str, config: DataConfig, data: Sequence[Structure], free: np.ndarray, marks: Mapping[str, np.ndarray]
+) -> np.ndarray | None:
     """The free structures that this set's saved indices and condition pick; None if it has neither."""
     saved, condition = getattr(config, f"{name}_indices"), getattr(config, f"{name}_where")
     if saved:
@@ -85,36 +112,35 @@ def _chosen(name: str, config: DataConfig, data: Sequence[Structure], free: np.n
         if len(taken := np.setdiff1d(indices, free)):
             raise InputError(f"{saved} names structure {taken[0]}, which another set has taken. Keep the sets apart.")
         free = np.sort(indices)
+    elif condition and not re.search(r"\bsplit\b", condition):  # it narrows the marked set, unless it overrules it
+        if name != "train" and len(marks[name]):
+            free = np.intersect1d(free, marks[name])
+        else:
+            free = np.setdiff1d(free, np.union1d(marks["valid"], marks["test"]))
     if condition and not len(free := np.intersect1d(free, select(data, condition))):
         raise InputError(f"No free structure meets {name}_where, {condition!r}.")
     return free if saved or condition else None
 
 
-def _marked_sets(data: Sequence[Structure]) -> dict[str, np.ndarray]:
-    """Structures may name their own set under the metadata key `split`, as those of the named data sets do."""
-    marks = np.zeros(0)
-    if any(data[index].metadata.get("split") in SETS for index in (0, -1)):
-        marks = np.fromiter((SETS.index(m) if (m := s.metadata.get("split")) in SETS else 0 for s in data), np.int8)
-    return {name: np.flatnonzero(marks == number) for number, name in enumerate(SETS)}
-
-
 def _split_off(source: Sequence[Structure], free: np.ndarray, config: DataConfig) -> tuple[np.ndarray, np.ndarray]:
-    """At random, except that the only structures with some element stay in training."""
     data = Subset(source, free)
     if config.split_by:
         rest, chosen = split_by(data, config.split_by, config.valid_fraction, config.split_seed)
-        return free[rest], free[chosen]
-    rest, chosen = random_split(len(free), config.valid_fraction, config.split_seed)
-    unseen = {number for index in chosen for number in data[index].numbers.tolist()}
-    for index in rest:
-        if not (unseen := unseen.difference(data[index].numbers.tolist())):
-            break
-    if unseen:
-        needed = np.array([not unseen.isdisjoint(data[index].numbers.tolist()) for index in chosen])
-        rest, chosen = np.union1d(rest, chosen[needed]), chosen[~needed]
+    else:
+        rest, chosen = _keep_every_element(data, *random_split(len(free), config.valid_fraction, config.split_seed))
     if not len(chosen):
         raise InputError("There is no validation data. Give data.valid, or a larger data.valid_fraction.")
     return free[rest], free[chosen]
+
+
+def _keep_every_element(data: Subset, rest: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The only structures with some element stay in training."""
+    unseen = {number for index in chosen for number in data[index].numbers.tolist()}
+    for index in rest:
+        if not (unseen := unseen.difference(data[index].numbers.tolist())):
+            return rest, chosen
+    needed = np.array([not unseen.isdisjoint(data[index].numbers.tolist()) for index in chosen], dtype=bool)
+    return np.union1d(rest, chosen[needed]), chosen[~needed]
 
 
 def _marked_as_isolated(structure: Structure) -> bool:

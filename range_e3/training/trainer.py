@@ -47,7 +47,7 @@ class Trainer:
         return self.config.learning_rate * min(rising, falling, 1)
 
     def gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:  # [], [weights]
-        """The loss of all ranks' batches as if they were one, and its gradient with the penalty's. A rank may have none.
+        """The loss of all ranks' batches as one, and its gradient with the penalty's. A rank may have no batch.
 
         DistributedDataParallel would average the ranks' own losses, which differs as soon as their label counts do.
         """

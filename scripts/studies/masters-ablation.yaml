@@ -1,12 +1,9 @@
-# One change at a time to degree-2 masters. Give it after a recipe:
-#   python scripts/ablate.py --config scripts/configs/cumulene.yaml --config scripts/studies/masters-ablation.yaml ...
-train:
-  epochs: 60
+# One change at a time. Give it after a recipe that has the size gate off:
+#   python scripts/ablate.py --config scripts/configs/carbon-chain.yaml --config scripts/studies/masters-ablation.yaml ...
 variants:
   recipe: {}
   1 master: {model.masters: 1}
   4 masters: {model.masters: 4}
   1 head: {model.heads: 1}
   no encoding: {model.encoding: false}
-  no size gate: {model.size_gate: false}
-  solid harmonics: {model.solid_harmonics: true}
+  size gate on: {model.size_gate: true}
