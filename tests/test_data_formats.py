@@ -16,7 +16,7 @@ from ase.constraints import FixAtoms
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from data_lmdb import Dataset, InputError, ReadOptions, open_data, prepare
+from data_lmdb import Dataset, InputError, ReadOptions, open_data, prepare, read_structures
 from data_lmdb.readers import ase_formats
 
 XYZ = "1\nenergy=-1.5\nH 0 0 0\n\n1\nenergy=-2.5\nO 0 0 0\n"

@@ -1,5 +1,7 @@
 """Files of released formats must open, and mean the same, in every later release. Never regenerate them."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -34,3 +36,13 @@ def test_stored_shards_open_whole():
     )
     assert (ion.energy, ion.forces[1, 2], ion.stress[2, 2]) == (-2060.125, -0.5, 0.03)
     assert (ion.charge, ion.spin, ion.metadata) == (-1, 3, {"kind": "hydroxide"})
+
+
+def test_a_stored_run_continues_mid_epoch_to_where_it_would_have_ended(run, tmp_path):
+    folder = shutil.copytree(STORED / "run-v1", tmp_path / "run")
+    error = run("train", "--config", folder / "config.yaml", "--data.train", STORED / "hydrogen.xyz", "--out", folder)[
+        2
+    ]
+    assert "Continuing after step 3." in error
+    errors = json.loads((folder / "summary.json").read_text())["errors"]
+    assert errors["valid"]["forces_rmse"] == pytest.approx(2.8713519419144524, rel=1e-8)
