@@ -40,9 +40,8 @@ def test_stored_shards_open_whole():
 
 def test_a_stored_run_continues_mid_epoch_to_where_it_would_have_ended(run, tmp_path):
     folder = shutil.copytree(STORED / "run-v1", tmp_path / "run")
-    error = run("train", "--config", folder / "config.yaml", "--data.train", STORED / "hydrogen.xyz", "--out", folder)[
-        2
-    ]
+    flags = ["--config", folder / "config.yaml", "--data.train", STORED / "hydrogen.xyz", "--out", folder]
+    error = run("train", *flags)[2]
     assert "Continuing after step 3." in error
     errors = json.loads((folder / "summary.json").read_text())["errors"]
     assert errors["valid"]["forces_rmse"] == pytest.approx(2.8713519419144524, rel=1e-8)

@@ -4,6 +4,6 @@ model:
   hidden_degree: 2
   radial_widths: [32, 32]
 train:
-  epochs: 80
+  epochs: 250
   batch_size: 5
   learning_rate: 0.08
