@@ -137,7 +137,6 @@ def command_line() -> Iterator[None]:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(1) from None
     except TrainingInterrupted as stop:
-        logger.info("%s", stop)
         raise SystemExit(stop.exit_status) from None
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

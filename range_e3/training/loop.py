@@ -91,7 +91,9 @@ class Loop:
         number = torch.tensor(max(self.signals, default=0), device=self.trainer.model.device)
         if stop := int(self.trainer.ranks.largest(number)):
             self.checkpoint()
-            raise TrainingInterrupted(stop, self.trainer.steps)
+            logger.info("%s", interruption := TrainingInterrupted(stop, self.trainer.steps))
+            self.trainer.ranks.gather(None)  # torchrun ends every rank once one has left, so wait for the leader
+            raise interruption
 
     def validate(self) -> None:
         trainer, progress, config = self.trainer, self.progress, self.trainer.config
