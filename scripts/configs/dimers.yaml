@@ -5,7 +5,7 @@ data:
   valid_where: index % 13 == 8
   test_where: index % 13 > 8
 model:
-  # At 5 Å the backbone's own pairs learn part of the 1/r attraction, and that part ends at the cutoff.
+  # Short, so that the backbone's own pairs cannot learn a part of the attraction that would end at the cutoff.
   cutoff: 3.0
   channels: 16
   edge_degree: 2
