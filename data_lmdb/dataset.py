@@ -1,5 +1,6 @@
 """A folder of shards as a sequence of structures."""
 
+import os
 from bisect import bisect_right
 from itertools import accumulate
 from pathlib import Path
@@ -25,7 +26,9 @@ class Dataset(LazyStructures):
     def __init__(self, folder: str | Path) -> None:
         self.manifest = Manifest.read(Path(folder))
         self.folder = Path(folder).resolve()
-        self._shards = [_find_shard(self.folder, entry) for entry in self.manifest.shards]
+        # Reading ahead fills a cold page cache several times sooner, but is wasted where the cache cannot keep it.
+        fits = sum(entry.size for entry in self.manifest.shards) < memory_bytes() / 2
+        self._shards = [_find_shard(self.folder, entry, fits) for entry in self.manifest.shards]
         self._starts = [0, *accumulate(entry.structures for entry in self.manifest.shards)]
 
     def __len__(self) -> int:
@@ -85,14 +88,18 @@ class Dataset(LazyStructures):
             release(shard)
 
 
-def _find_shard(folder: Path, entry: ShardEntry) -> ShardFile:
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _find_shard(folder: Path, entry: ShardEntry, read_ahead: bool) -> ShardFile:
     path = folder / entry.file
     if not path.is_file():
         raise InputError(f"The shard {path} is missing. Copy the whole folder, or prepare it again.")
     status = path.stat()
     if status.st_size != entry.size:
         raise _damaged(str(path), f"it has {status.st_size:,} bytes, not {entry.size:,}")
-    return ShardFile(str(path), entry.size, entry.identity, status.st_mtime_ns)
+    return ShardFile(str(path), entry.size, entry.identity, status.st_mtime_ns, read_ahead)
 
 
 def _damaged(path: str, cause: str) -> InputError:

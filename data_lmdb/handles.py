@@ -18,6 +18,7 @@ class ShardFile(NamedTuple):
     size: int  # bytes
     identity: str
     modified: int  # ns; a file that is restored in place gets a new handle
+    read_ahead: bool
 
 
 class _Handle(NamedTuple):
@@ -72,7 +73,7 @@ def _open(shard: ShardFile) -> _Handle:
     if len(_handles) >= MAX_OPEN_SHARDS:
         _close(next(iter(_handles)))
 
-    environment = lmdb.open(shard.path, subdir=False, readonly=True, lock=False, readahead=False)
+    environment = lmdb.open(shard.path, subdir=False, readonly=True, lock=False, readahead=shard.read_ahead)
     try:
         with environment.begin() as transaction:
             if transaction.get(IDENTITY_KEY) != shard.identity.encode():

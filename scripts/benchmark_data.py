@@ -35,17 +35,19 @@ def main() -> None:
         parser.error(f"{arguments.nequip_python} is not a program")
 
     print(f"One {arguments.format} file through prepare, {arguments.workers} workers; batches of {arguments.batch}.")
-    print("structures  converted/s  convert MB  open ms  read MB     read/s  read/CPU s", flush=True)
+    print("structures  converted/s  convert MB  open ms  read MB  cold read/s  warm read/s", flush=True)
     memory, comparison, sizes = [], None, sorted(arguments.sizes)
     for count in sizes:
         with tempfile.TemporaryDirectory(prefix="range-e3-benchmark-", dir=arguments.scratch) as folder:
             job = vars(arguments) | {"folder": folder, "count": count, "limit": count}
             run("generate", job)
-            convert, read = run("convert", job), run("read", job)
+            convert = run("convert", job)
+            evict(Path(folder, "shards"))
+            read, warm = run("read", job), run("read", job)
             memory.append((convert["mb"], read["mb"]))
             print(
                 f"{count:10,} {convert['rate']:12,.0f} {convert['mb']:11.0f} {1e3 * read['open']:8.1f} "
-                f"{read['mb']:8.0f} {read['rate']:10,.0f} {read['cpu_rate']:11,.0f}",
+                f"{read['mb']:8.0f} {read['rate']:12,.0f} {warm['rate']:12,.0f}",
                 flush=True,
             )
             if arguments.nequip_python and comparison is None:
@@ -56,6 +58,13 @@ def main() -> None:
     if comparison:
         print(comparison)
     print("Targets: under 1,000 MB, growth under 100 MB, open under 1,000 ms, 50,000 read/s, 3 times nequip.")
+
+
+def evict(folder: Path) -> None:
+    """Drop the files from the page cache, as on a node that has not read them yet."""
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def compare(job: dict[str, Any], python: str) -> str:

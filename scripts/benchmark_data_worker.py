@@ -75,10 +75,9 @@ def shuffled(job: Job) -> np.ndarray:
 
 def timed(energies: Iterable[Any], job: Job) -> Job:
     """The sum of the energies shows whether two loaders delivered the same structures."""
-    wall, cpu = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
     total = sum(float(energy.sum()) for energy in energies)
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    return {"rate": job["limit"] / wall, "cpu_rate": job["limit"] / cpu, "energy": total}
+    return {"rate": job["limit"] / (time.perf_counter() - start), "energy": total}
 
 
 def read(job: Job) -> Job:

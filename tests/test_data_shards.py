@@ -289,3 +289,11 @@ def test_the_summary_counts_each_label_on_its_own():
         "spin_range": [1, 2],
         "metadata_keys": {"label": 1},
     }
+
+
+@pytest.mark.parametrize(("memory", "expected"), [(2**30, True), (SHARD_BYTES, False)])
+def test_shards_are_read_ahead_only_if_memory_can_keep_them(folder, monkeypatch, memory, expected):
+    monkeypatch.setattr("data_lmdb.dataset.memory_bytes", lambda: memory)
+    assert len(Dataset(folder)[0].numbers) == 1
+    (handle,) = (handle for shard, handle in handles._handles.items() if shard.path.startswith(str(folder)))
+    assert handle.environment.flags()["readahead"] is expected
