@@ -1,7 +1,17 @@
 """Local networks. Each sees elements and pair vectors only, so none reaches past its layers × cutoff."""
 
-from backbones.base import SCALAR, Backbone, Edges, Features, LayerOutput
-from backbones.mace import Mace
-from backbones.nequip import Nequip
+from backbones.base import SCALAR, VECTOR, Backbone, Edges, Features, LayerOutput, OptionError
+from backbones.registry import backbone_class, backbone_options, register_backbone
 
-__all__ = ["SCALAR", "Backbone", "Edges", "Features", "LayerOutput", "Mace", "Nequip"]
+__all__ = [
+    "SCALAR",
+    "VECTOR",
+    "Backbone",
+    "Edges",
+    "Features",
+    "LayerOutput",
+    "OptionError",
+    "backbone_class",
+    "backbone_options",
+    "register_backbone",
+]

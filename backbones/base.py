@@ -6,10 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 from e3nn.o3 import Irrep, Irreps
 from torch import Tensor, nn
 
-SCALAR = Irrep("0e")
+SCALAR, VECTOR = Irrep("0e"), Irrep("1o")
 
 Features: TypeAlias = dict[Irrep, Tensor]
 """One tensor [atoms, 2 l + 1, channels] for each irrep, in e3nn's basis. Kept apart, none is ever sliced or joined."""
+
+
+class OptionError(ValueError):
+    """A backbone cannot be built with these options."""
 
 
 class Edges(NamedTuple):
@@ -27,8 +31,10 @@ class LayerOutput(NamedTuple):
 
 
 class Backbone(nn.Module, ABC):
+    """Its constructor names the model options that it takes as keywords, with their defaults."""
+
     layer_irreps: list[Irreps]
-    """The features that each layer returns. All include even scalars."""
+    """The features that each layer returns. All have as many even scalars as the embedding."""
     environment_irreps: list[Irreps]
     """The environment that each layer returns."""
 

@@ -1,4 +1,4 @@
-"""The inputs of an equivariant network: element features, harmonics and a radial basis."""
+"""The inputs of a network: element features, harmonics and a radial basis."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from backbones.base import SCALAR, Edges, Features
 from backbones.kernels import Kernel
-from backbones.kernels.geometry import PairGeometry
+from backbones.kernels.geometry import CosineGeometry, PairGeometry
 
 
 class Context(NamedTuple):
@@ -20,7 +20,13 @@ class Context(NamedTuple):
 
 class Embedding(nn.Module):
     def __init__(
-        self, elements: int, conditions: int, channels: int, cutoff: float, geometry: PairGeometry, radial_gain: float
+        self,
+        elements: int,
+        conditions: int,
+        channels: int,
+        cutoff: float,
+        geometry: PairGeometry | CosineGeometry,
+        radial_gain: float = 1.0,
     ) -> None:
         super().__init__()
         # Each element has a vector, and one more for each condition, which that condition's value multiplies.

@@ -25,6 +25,31 @@ class Linear(nn.Module):
         return values @ (self.weight * self.scale)
 
 
+class Affine(Linear):
+    """With a bias, so for scalars only."""
+
+    def __init__(self, inputs: int, outputs: int, gain: float = 1.0, start: float = 1.0) -> None:
+        super().__init__(inputs, outputs, gain, start)
+        self.bias = nn.Parameter(0.1 * start * torch.randn(outputs))
+        self.gain = gain
+
+    def forward(self, values: Tensor) -> Tensor:  # [rows, inputs] → [rows, outputs]
+        return torch.addmm(self.bias, values, self.weight * self.scale, beta=self.gain)
+
+
+class HeadLinear(nn.Module):
+    """One square matrix for each head."""
+
+    def __init__(self, heads: int, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(heads, channels // heads, channels // heads))
+        self.scale = (channels // heads) ** -0.5
+
+    def forward(self, values: Tensor) -> Tensor:  # [..., channels]
+        by_head = values.reshape(-1, *self.weight.shape[:2]).transpose(0, 1)
+        return torch.bmm(by_head, self.weight * self.scale).transpose(0, 1).reshape(values.shape)
+
+
 class IrrepsLinear(nn.Module):
     """Mixes channels within each irrep that both sides have."""
 
@@ -59,6 +84,11 @@ def perceptron(widths: Sequence[int]) -> nn.Sequential:
     for inputs, outputs in zip(widths[1:], widths[2:], strict=False):
         layers += [Silu(inputs), Linear(inputs, outputs)]
     return nn.Sequential(*layers)
+
+
+def two_layers(inputs: int, hidden: int, outputs: int, gain: float = 1.0) -> nn.Sequential:
+    """With biases, and SiLU between."""
+    return nn.Sequential(Affine(inputs, hidden), Silu(hidden), Affine(hidden, outputs, gain))
 
 
 def add_features(features: Features, update: Features) -> Features:

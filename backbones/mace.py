@@ -41,13 +41,13 @@ class Mace(Backbone):
         conditions: int,
         cutoff: float,
         mean_neighbours: float,
-        channels: int,
-        layers: int,
-        hidden_degree: int,
-        edge_degree: int,
-        correlation: int,
-        radial_functions: int,
-        radial_widths: Sequence[int],
+        channels: int = 128,
+        layers: int = 2,
+        hidden_degree: int = 1,
+        edge_degree: int = 3,
+        correlation: int = 3,
+        radial_functions: int = 8,
+        radial_widths: Sequence[int] = (64, 64, 64),
     ) -> None:
         super().__init__()
         geometry = PairGeometry(edge_degree, radial_functions, envelope_power=5)

@@ -67,13 +67,13 @@ class Nequip(Backbone):
         conditions: int,
         cutoff: float,
         mean_neighbours: float,
-        channels: int,
-        layers: int,
-        hidden_degree: int,
-        edge_degree: int,
-        parity: bool,
-        radial_functions: int,
-        radial_widths: Sequence[int],
+        channels: int = 32,
+        layers: int = 4,
+        hidden_degree: int = 2,
+        edge_degree: int = 2,
+        parity: bool = False,
+        radial_functions: int = 8,
+        radial_widths: Sequence[int] = (64, 64),
     ) -> None:
         super().__init__()
         geometry = PairGeometry(edge_degree, radial_functions, envelope_power=6)

@@ -1,5 +1,6 @@
 """Machine-learned force fields with long-range reach: RANGE master nodes on e3nn backbones."""
 
+from backbones import register_backbone
 from range_e3.build import build_model
 from range_e3.calculator import Calculator
 from range_e3.config import ModelConfig
@@ -7,4 +8,14 @@ from range_e3.force_field import ForceField, Prediction
 from range_e3.model_file import load, save
 from range_e3.warm_start import attach_masters
 
-__all__ = ["Calculator", "ForceField", "ModelConfig", "Prediction", "attach_masters", "build_model", "load", "save"]
+__all__ = [
+    "Calculator",
+    "ForceField",
+    "ModelConfig",
+    "Prediction",
+    "attach_masters",
+    "build_model",
+    "load",
+    "register_backbone",
+    "save",
+]

@@ -1,23 +1,24 @@
 """From options to a model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from ase.data import chemical_symbols
 
-from backbones import Backbone, Mace, Nequip
+from backbones import Backbone, OptionError, backbone_class, backbone_options
 from backbones.kernels import set_fused
 from data_lmdb import InputError
 from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
 from range_e3.force_field import ForceField
-from range_e3.long_range import LongRange, NoLongRange, Range
+from range_e3.long_range import Ewald, LongRange, NeuralP3M, NoLongRange, Range
 
-_SHARED_OPTIONS = ("cutoff", "channels", "layers", "hidden_degree", "edge_degree", "radial_functions", "radial_widths")
-_BACKBONES: dict[str, tuple[type[Backbone], tuple[str, ...]]] = {
-    "mace": (Mace, (*_SHARED_OPTIONS, "correlation")),
-    "nequip": (Nequip, (*_SHARED_OPTIONS, "parity")),
+_LONG_RANGE: dict[str, Callable[[ModelConfig, Backbone, Calibration], LongRange]] = {
+    "none": lambda *_: NoLongRange(),
+    "range": Range,
+    "ewald": Ewald,
+    "p3m": NeuralP3M,
 }
 
 
@@ -40,18 +41,19 @@ def assemble(
         raise InputError(f"dtype is {dtype!r}, but must be 'float32' or 'float64'.")
     charges, spins = calibration.charge_range or [0], calibration.spin_range or [1]
     config = config.completed(charge_input=charges[0] != charges[-1], spin_input=spins[0] != spins[-1])
-    kind, names = _BACKBONES[config.backbone]
+    known = vars(config) | {
+        "elements": len(calibration.elements),
+        "conditions": bool(config.charge_input) + bool(config.spin_input),
+        "mean_neighbours": calibration.mean_neighbours,
+    }
+    options = {name: known[name] for name in backbone_options(config.backbone) if name in known}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        backbone = kind(
-            elements=len(calibration.elements),
-            conditions=bool(config.charge_input) + bool(config.spin_input),
-            mean_neighbours=calibration.mean_neighbours,
-            **{name: getattr(config, name) for name in names},
-        )
-        long_range: LongRange = NoLongRange()
-        if config.long_range == "range":
-            long_range = Range(config, backbone.layer_irreps, backbone.environment_irreps, calibration)
+        try:
+            backbone = backbone_class(config.backbone)(**options)
+        except OptionError as error:
+            raise InputError(str(error)) from None
+        long_range = _LONG_RANGE[config.long_range](config, backbone, calibration)
     model = ForceField(config, calibration, backbone, long_range).to(getattr(torch, dtype)).eval()
     set_fused(model, fused)
     return model

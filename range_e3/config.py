@@ -1,14 +1,13 @@
 """A model's options. Each is a keyword of `build_model` and a `--model.` flag."""
 
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, Literal
 
+from backbones import backbone_class, backbone_options
 from data_lmdb import InputError
 
-BACKBONE_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mace": {"channels": 128, "layers": 2, "hidden_degree": 1, "edge_degree": 3, "radial_widths": (64, 64, 64)},
-    "nequip": {"channels": 32, "layers": 4, "hidden_degree": 2, "edge_degree": 2, "radial_widths": (64, 64)},
-}
+MOST_GRID_POINTS = 4096  # of a mesh or of a grid of wave vectors
 SMOOTH_FEATURES = ("smooth_scores", "smooth_radius", "absolute_lengths", "encoded_values", "residual")
 
 
@@ -23,24 +22,26 @@ def require_range(settings: object, **limits: tuple[float, float]) -> None:
 class BackboneConfig:
     """The options that a local model has too."""
 
-    backbone: Literal["mace", "nequip"] = "mace"
-    """The local network."""
+    backbone: str = "mace"
+    """The local network: mace, nequip, painn, schnet, so3krates, or one that you have registered."""
     cutoff: float = 5.0
     """Reach of one layer, in Å."""
     channels: int | None = None
-    """Channels of each irrep (MACE 128, NequIP 32)."""
+    """Channels of each irrep (NequIP 32, SO3krates 144, the others 128)."""
     layers: int | None = None
-    """Rounds of messages (MACE 2, NequIP 4)."""
+    """Rounds of messages (MACE 2, NequIP 4, the others 3)."""
     hidden_degree: int | None = None
     """Highest degree of an atom's features (MACE 1, NequIP 2)."""
     edge_degree: int | None = None
-    """Highest degree of the spherical harmonics (MACE 3, NequIP 2)."""
+    """Highest degree of the spherical harmonics (MACE 3, NequIP 2, SO3krates 3)."""
     correlation: int = 3
     """MACE only: most factors in a product of the atomic basis."""
     parity: bool = False
     """NequIP only: carry each degree in both parities. The energy is invariant under inversion either way."""
-    radial_functions: int = 8
-    """Bessel functions of a pair's distance."""
+    backbone_heads: int = 4
+    """SO3krates only: heads of its attention over neighbours."""
+    radial_functions: int | None = None
+    """Basis functions of a pair's distance (MACE and NequIP 8, PaiNN 20, SchNet and SO3krates 32)."""
     radial_widths: tuple[int, ...] | None = None
     """Hidden layers of the radial network (MACE 64, 64, 64; NequIP 64, 64)."""
     zbl: bool = False
@@ -55,10 +56,10 @@ class BackboneConfig:
 class ModelConfig(BackboneConfig):
     """The architecture."""
 
-    long_range: Literal["range", "none"] = "range"
-    """What connects atoms beyond the cutoff."""
+    long_range: Literal["range", "none", "ewald", "p3m"] = "range"
+    """What connects atoms beyond the cutoff: masters, nothing, Ewald message passing or Neural P3M."""
     range_variant: Literal["smooth", "paper"] = "smooth"
-    """The published block, or ours with continuous forces. It sets the defaults of the last five options."""
+    """The published block, or ours with continuous forces. It sets the defaults of smooth_scores to residual."""
     masters: int = 2
     """Master nodes in each structure."""
     heads: int = 4
@@ -93,36 +94,61 @@ class ModelConfig(BackboneConfig):
     """Let the encoding enter the values as well as the scores."""
     residual: bool | None = None
     """Add to the features of atoms and masters, in place of replacing them."""
+    ewald_cutoff: float = 0.6
+    """Ewald: the longest wave vector in a molecule, in 1/Å."""
+    ewald_spacing: float = 0.2
+    """Ewald: the spacing of wave vectors along directions that are not periodic, in 1/Å."""
+    ewald_orders: tuple[int, ...] = (2, 2, 2)
+    """Ewald: the highest multiple of each reciprocal vector of a cell."""
+    ewald_residuals: int = 0
+    """Ewald: residual layers after the sum."""
+    mesh: tuple[int, ...] = (3, 3, 3)
+    """P3M: points along each cell vector, or along each principal axis from the longest down."""
+    mesh_cutoff: float = 4.0
+    """P3M: reach between atoms and mesh points, in Å."""
 
     def __post_init__(self) -> None:
-        choices = {
-            "backbone": tuple(BACKBONE_DEFAULTS),
-            "long_range": ("range", "none"),
-            "range_variant": ("smooth", "paper"),
-        }
+        try:
+            backbone_class(self.backbone)
+        except LookupError as error:
+            raise InputError(str(error)) from None
+        choices = {"long_range": ("range", "none", "ewald", "p3m"), "range_variant": ("smooth", "paper")}
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise InputError(f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(allowed)}.")
         require_range(self, cutoff=(0.5, 100), channels=(1, 4096), layers=(1, 32), radial_functions=(1, 256))
         require_range(self, hidden_degree=(0, 3), edge_degree=(0, 3), correlation=(1, 3))
         require_range(self, masters=(1, 64), heads=(1, 64), master_channels=(2, 4096))
-        require_range(self, master_degree=(0, 3), tensor_channels=(1, 4096))
-        for name in ("radial_widths", "range_layers"):  # lists arrive from JSON and from callers
+        require_range(self, master_degree=(0, 3), tensor_channels=(1, 4096), backbone_heads=(1, 64))
+        require_range(self, ewald_spacing=(1e-3, 10), ewald_residuals=(0, 16), mesh_cutoff=(0.5, 100))
+        require_range(self, ewald_cutoff=(self.ewald_spacing, 12 * self.ewald_spacing))
+        for name in (
+            "radial_widths",
+            "range_layers",
+            "ewald_orders",
+            "mesh",
+        ):  # lists arrive from JSON and from callers
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(getattr(self, name)))
         if not all(1 <= width <= 4096 for width in self.radial_widths or ()):
             raise InputError(f"radial_widths is {self.radial_widths}, but each must lie between 1 and 4096.")
+        for name, points in (("mesh", self.mesh), ("ewald_orders", [2 * n + 1 for n in self.ewald_orders])):
+            if len(points) != 3 or min(points) < 1 or not 1 < prod(points) <= MOST_GRID_POINTS:
+                raise InputError(
+                    f"{name} is {list(getattr(self, name))}, but must be three numbers that make a grid of 2 to "
+                    f"{MOST_GRID_POINTS:,} points."
+                )
         if self.master_channels % self.heads:
             raise InputError(f"{self.heads} heads do not divide {self.master_channels} master_channels; change either.")
         if self.master_degree and self.tensor_channels % self.heads:
             raise InputError(f"{self.heads} heads do not divide {self.tensor_channels} tensor_channels; change either.")
-        layers = self.layers or BACKBONE_DEFAULTS[self.backbone]["layers"]
+        layers = self.layers or backbone_options(self.backbone)["layers"]
         if self.range_layers is not None and not (self.range_layers and set(self.range_layers) <= set(range(layers))):
             raise InputError(f"range_layers is {list(self.range_layers)}, but must name layers from 0 to {layers - 1}.")
 
     def completed(self, **defaults: Any) -> "ModelConfig":
         """With every open option filled in. Model files store this, so that they outlive a change of defaults."""
-        defaults = {"charge_input": False, "spin_input": False} | BACKBONE_DEFAULTS[self.backbone] | defaults
+        defaults = {"charge_input": False, "spin_input": False} | backbone_options(self.backbone) | defaults
         defaults |= dict.fromkeys(SMOOTH_FEATURES, self.range_variant == "smooth")
         defaults["range_layers"] = tuple(range(self.layers or defaults["layers"]))
-        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name, 0) is None})

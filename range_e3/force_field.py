@@ -75,6 +75,8 @@ class ForceField(nn.Module):
             local = self.backbone.interact(layer, features, context)
             features, state = self.long_range.exchange(layer, features, local, state)
             learned = learned + self.backbone.readout(layer, features)  # after the exchange, so the last block counts
+        if (own := self.long_range.energy(state)) is not None:
+            learned = learned + (own / batch.sizes)[batch.structure]
         return self._total(batch, species, edges, learned)
 
     def check(self, structure: Structure, source: str) -> None:

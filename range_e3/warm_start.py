@@ -7,7 +7,6 @@ from data_lmdb import InputError
 from range_e3.build import assemble
 from range_e3.config import BackboneConfig, ModelConfig
 from range_e3.force_field import ForceField
-from range_e3.long_range import Range
 
 
 def attach_masters(local: ForceField, seed: int = 0, fused: bool = True, **options: Any) -> ForceField:
@@ -19,10 +18,7 @@ def attach_masters(local: ForceField, seed: int = 0, fused: bool = True, **optio
     config = ModelConfig(**options | backbone)
     model = assemble(config, local.calibration, str(local.dtype).removeprefix("torch."), seed, fused)
     model.backbone.load_state_dict(local.backbone.state_dict())
-    if isinstance(model.long_range, Range):
-        if not model.config.residual:
-            raise InputError("A block that replaces the features cannot begin as the identity. Set residual to true.")
-        model.long_range.become_identity()
+    model.long_range.become_identity()
     return model.to(local.device)
 
 

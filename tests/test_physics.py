@@ -17,6 +17,9 @@ BACKBONES = {
     "mace-deep": {"backbone": "mace", "layers": 3, "hidden_degree": 2, "correlation": 2},
     "nequip": {"backbone": "nequip", "layers": 3},
     "nequip-parity": {"backbone": "nequip", "layers": 5, "hidden_degree": 1, "edge_degree": 1, "parity": True},
+    "painn": {"backbone": "painn", "layers": 3, "radial_functions": 6},
+    "schnet": {"backbone": "schnet", "radial_functions": 6},
+    "so3krates": {"backbone": "so3krates", "backbone_heads": 2, "radial_functions": 6},
 }
 BLOCKS = {
     "none": {"long_range": "none"},
@@ -26,11 +29,22 @@ BLOCKS = {
     "degree-2": {"master_degree": 2},
     "degree-3": {"master_degree": 3},
     "cell-waves": {"master_degree": 2, "periodic_encoding": True, "solid_harmonics": True},
+    "ewald": {"long_range": "ewald", "ewald_orders": (2, 1, 1), "ewald_residuals": 1},
+    "p3m": {"long_range": "p3m", "mesh": (4, 3, 2), "mesh_cutoff": 3.5},
 }
+RIVALS = ("ewald", "p3m")
+# Every backbone meets the main blocks, and the equivariant ones meet every kind of master.
+MAIN = ("none", "smooth", "degree-2", *RIVALS)
+MODELS = [
+    (backbone, block)
+    for backbone in BACKBONES
+    for block in BLOCKS
+    if (backbone in ("mace", "nequip") or block in MAIN if "-" not in backbone else block not in RIVALS)
+]
 ROTATION = Rotation.from_rotvec([0.3, -1.1, 0.7]).as_matrix()
 
 
-@pytest.fixture(scope="module", params=[(a, b) for a in BACKBONES for b in BLOCKS], ids="-".join)
+@pytest.fixture(scope="module", params=MODELS, ids="-".join)
 def model(request, build):
     backbone, block = request.param
     model = build(**BACKBONES[backbone] | BLOCKS[block])
@@ -74,6 +88,11 @@ SPARSE = {"one atom": lambda: Atoms("O"), "no edges": lambda: Atoms("OHC", [[0, 
 EVERY = GENERAL | SYMMETRIC | SPARSE | {"slab without a third vector": flat_slab}
 
 
+def has_no_frame(model, make):
+    """Equal principal moments leave the axes of Ewald MP and of the mesh arbitrary."""
+    return model.config.long_range in RIVALS and make in (SYMMETRIC["atom on the centroid"], SYMMETRIC["C60"])
+
+
 def each(structures):
     return pytest.mark.parametrize("make", structures.values(), ids=list(structures))
 
@@ -111,6 +130,9 @@ def displaced(atoms, step):
 def test_rotation_and_inversion(model, make, matrix):
     energy, forces, stress = predict(model, make())
     found = predict(model, transformed(make(), matrix))
+    if has_no_frame(model, make):
+        assert all(np.isfinite(result).all() for result in found)
+        return
     assert_close(found[0], energy)
     if model.config.range_variant == "smooth" or make not in SYMMETRIC.values():  # the published encoding has kinks
         assert_close(found[1], forces @ matrix.T)
@@ -122,16 +144,24 @@ def test_translation_and_permutation(model, make):
     atoms = make()
     order = np.roll(np.arange(len(atoms))[::-1], 1)
     energy, forces, stress = predict(model, atoms)
-    found = predict(model, displaced(atoms[order], [31.7, -8.3, 12.9]))
-    for ours, expected in zip(found, (energy, forces[order], stress), strict=True):
-        assert_close(ours, expected)
+    shift, fixed_mesh = np.array([31.7, -8.3, 12.9]), model.config.long_range == "p3m" and atoms.pbc.any()
+    if fixed_mesh:  # along a periodic direction, only whole mesh steps leave it unchanged
+        lattice = atoms.cell.array[atoms.pbc]
+        shift += (np.array([7, -2, 5]) / model.config.mesh)[atoms.pbc] @ lattice - shift @ np.linalg.pinv(
+            lattice
+        ) @ lattice
+    found = predict(model, displaced(atoms[order], shift))
+    assert_close(found[0], energy)
+    assert_close(found[1], forces[order])
+    if not fixed_mesh or atoms.pbc.all():  # a slab's net force on its mesh has a lever arm
+        assert_close(found[2], stress)
     assert np.abs(forces).max() > 1e-4
-    assert_close(forces.sum(0), np.zeros(3))
+    assert (np.abs(forces.sum(0)).max() < 1e-10 * max(1, np.abs(forces).max())) != fixed_mesh
 
 
 @each(EVERY)
 def test_forces_are_the_gradient(model, make):
-    if model.config.range_variant == "paper" and make in SYMMETRIC.values():
+    if model.config.range_variant == "paper" and make in SYMMETRIC.values() or has_no_frame(model, make):
         assert np.isfinite(predict(model, make())[1]).all()  # the published encoding has kinks there
         return
     atoms, step = make(), 1e-6
@@ -156,7 +186,7 @@ def test_forces_jump_in_the_published_block_only(model):
 
     # A continuous force changes less and less over the worst part of ever shorter intervals; a jump stays.
     low, high, largest = -0.5, 1.0, []
-    for points in (129, 17, 17, 17, 17):
+    for points in (129, *[17] * 6):
         times = np.linspace(low, high, points)
         forces = predict(model, *(displaced(atoms, time * path) for time in times))[1].reshape(points, -1)
         kinks = np.abs(np.diff(forces, n=6 if points > 17 else 2, axis=0)).max(1)
@@ -177,7 +207,8 @@ def test_a_structure_ignores_the_rest_of_its_batch(model):
 def test_wrapping_and_the_choice_of_cell_change_nothing(model, make):
     atoms, other = make(), make()
     other.positions += (np.random.default_rng(2).integers(-4, 5, size=(len(atoms), 3)) * atoms.pbc) @ atoms.cell
-    other.cell[1] += other.cell[0]
+    if model.config.long_range not in RIVALS:  # their filters and mesh belong to the cell's vectors
+        other.cell[1] += other.cell[0]
     for found, expected in zip(predict(model, other), predict(model, atoms), strict=True):
         assert_close(found, expected)
 
@@ -188,7 +219,7 @@ def test_a_supercell_has_the_multiple_of_its_cells_energy(model, make):
     repeats = np.where(atoms.pbc, [3, 2, 1], 1)
     energy, forces, stress = predict(model, atoms)
     found = predict(model, atoms.repeat(repeats))
-    if model.config.periodic_encoding:  # the one thing that it gives up
+    if model.config.periodic_encoding or model.config.long_range in RIVALS:  # they see the cell itself
         assert abs(found[0] - energy * repeats.prod()) > 1e-6
         return
     assert_close(found[0], energy * repeats.prod())
@@ -201,9 +232,8 @@ def weight_gradients(model, *structures):
     model.train()
     try:
         loss = sum(result.square().sum() for result in model(batch_of(*structures), stress=True))
-        return dict(
-            zip(dict(model.named_parameters()), torch.autograd.grad(loss, list(model.parameters())), strict=True)
-        )
+        gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        return dict(zip(dict(model.named_parameters()), gradients, strict=True))
     finally:
         model.eval()
 
@@ -237,7 +267,7 @@ def test_the_plain_path_gives_the_same_numbers(model):
         set_fused(model, True)
 
 
-def test_only_masters_couple_molecules_beyond_the_cutoff(model):
+def test_only_long_range_blocks_couple_molecules_beyond_the_cutoff(model):
     waters = molecule("H2O") + displaced(transformed(molecule("H2O"), ROTATION), [25, 3, 0])
     bent = waters.copy()
     bent.positions[5] += [0.2, -0.1, 0.1]
@@ -245,7 +275,7 @@ def test_only_masters_couple_molecules_beyond_the_cutoff(model):
     assert response < 1e-12 if model.config.long_range == "none" else response > 1e-6
 
 
-@pytest.mark.parametrize("backbone", ["mace", "nequip"])
+@pytest.mark.parametrize("backbone", ["mace", "nequip", "painn", "schnet", "so3krates"])
 def test_float32_is_precise_far_from_the_origin_and_casts_up_exactly(build, backbone):
     model, atoms = build(dtype="float32", **BACKBONES[backbone]), GENERAL["molecule"]()
     single = predict(model, displaced(atoms, 500))
@@ -275,6 +305,10 @@ def test_float32_is_precise_far_from_the_origin_and_casts_up_exactly(build, back
         {"edge_degree": 0},
         {"backbone": "nequip", "hidden_degree": 3, "edge_degree": 1, "layers": 3, "parity": True},
         {"charge_input": True, "spin_input": True},
+        {"backbone": "painn", "layers": 1, "master_degree": 1},
+        {"backbone": "so3krates", "layers": 1, "edge_degree": 1, "master_degree": 3},
+        {"backbone": "schnet", "range_variant": "paper"},
+        {"long_range": "p3m", "range_layers": [0]},
     ],
     ids=str,
 )

@@ -11,6 +11,7 @@ from backbones.kernels.formula import Block, Rows
 from backbones.kernels.kernel import Kernel
 
 FIRST, SECOND = 0, 1
+BOTH_WAYS = ((FIRST, SECOND, 1), (SECOND, FIRST, -1))  # sender, receiver, and the sign of the vector between them
 
 
 class Path(NamedTuple):
@@ -42,7 +43,7 @@ class ConvolutionFormula:
     def __call__(self, rows: Rows) -> None:
         radial = rows.read(0, (len(self.paths),))
         harmonics = rows.read(1, (self.harmonics,), channelwise=False)
-        for sender, receiver, direction in ((FIRST, SECOND, 1), (SECOND, FIRST, -1)):
+        for sender, receiver, direction in BOTH_WAYS:
             features = {irrep: rows.read(2 + n, (irrep.dim,), at=sender) for n, irrep in enumerate(self.sources)}
             messages: dict[Irrep, list[Block]] = {irrep: [] for irrep in self.targets}
             for number, (source, l, target) in enumerate(self.paths):

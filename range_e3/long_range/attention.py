@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from backbones.kernels import SHARED, Block, Kernel, Rows
-from backbones.linear import Linear
+from backbones.linear import HeadLinear, Linear
 from range_e3.config import ModelConfig
 
 STRUCTURE = 0
@@ -85,19 +85,6 @@ class Scores(nn.Module):
     ) -> Tensor:  # [atoms, masters + self-loop, heads]
         inputs = [atoms, self.weight * self.scale, masters, *own]
         return self.kernel(inputs, [(len(atoms), *self.shape)], [structure])[0]
-
-
-class HeadLinear(nn.Module):
-    """One square matrix for each head."""
-
-    def __init__(self, heads: int, channels: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(heads, channels // heads, channels // heads))
-        self.scale = (channels // heads) ** -0.5
-
-    def forward(self, values: Tensor) -> Tensor:  # [..., channels]
-        by_head = values.reshape(-1, *self.weight.shape[:2]).transpose(0, 1)
-        return torch.bmm(by_head, self.weight * self.scale).transpose(0, 1).reshape(values.shape)
 
 
 def softmax_over_atoms(scores: Tensor, structure: Tensor, structures: int) -> Tensor:  # [atoms, masters, heads]

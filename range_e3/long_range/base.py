@@ -18,6 +18,14 @@ class LongRange(nn.Module, ABC):
     def exchange(self, layer: int, features: Features, local: LayerOutput, state: Any) -> tuple[Features, Any]:
         """The features after `layer`, from its input `features` and its `local` output."""
 
+    @abstractmethod
+    def become_identity(self) -> None:
+        """Zero the maps that write to the atoms or to the energy, for a warm start."""
+
+    def energy(self, state: Any) -> Tensor | None:  # [structures]
+        """An energy of the block's own, in the units of the readouts."""
+        return None
+
     def penalty(self) -> Tensor | float:
         """A term for the loss."""
         return 0.0
@@ -29,3 +37,6 @@ class NoLongRange(LongRange):
 
     def exchange(self, layer: int, features: Features, local: LayerOutput, state: None) -> tuple[Features, None]:
         return local.features, state
+
+    def become_identity(self) -> None:
+        pass

@@ -14,6 +14,7 @@ from torch import Tensor
 from backbones.kernels.geometry import envelope
 from data_lmdb import Batch, find_pairs
 from range_e3.long_range.encoding import structure_mean
+from range_e3.long_range.lattice import Lattice
 
 WINDOWS = 6
 REACH = 3.0  # largest |k| L / 2π: about 57 pairs of ±k, whatever the size and shape of a bulk cell
@@ -22,10 +23,8 @@ REACH = 3.0  # largest |k| L / 2π: about 57 pairs of ±k, whatever the size and
 def cell_waves(batch: Batch) -> Tensor:  # [atoms, WINDOWS], float64; zero for a molecule
     if not batch.pbc.any():
         return batch.positions.new_zeros(len(batch.positions), WINDOWS)
-    lattice = batch.cell * batch.pbc[:, :, None]
-    gram = lattice @ lattice.mT + torch.diag_embed(~batch.pbc)
-    dual = torch.linalg.solve(gram, lattice)  # rows b with b_m · a_n = δ_mn
-    size = torch.linalg.det(gram) ** (0.5 / batch.pbc.sum(1).clamp(min=1).to(gram.dtype))
+    lattice = Lattice(batch)
+    dual, size = lattice.dual, lattice.size()
     orders, present = _orders(batch, dual.detach() * size.detach()[:, None, None])
 
     waves = orders @ dual  # [structures, waves, 3], k / 2π

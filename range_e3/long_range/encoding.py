@@ -5,6 +5,7 @@ from torch import Tensor
 
 from data_lmdb import Batch
 from range_e3.config import ModelConfig
+from range_e3.long_range.lattice import Lattice
 
 GAUSSIANS = 10
 
@@ -18,11 +19,7 @@ def centroid_offsets(batch: Batch) -> Tensor:  # [atoms, 3] Å, float64
     offsets = batch.positions - structure_mean(batch.positions, batch).index_select(0, batch.structure)
     if not batch.pbc.any():
         return offsets
-    lattice = batch.cell * batch.pbc[:, :, None]
-    gram = lattice @ lattice.mT + torch.diag_embed(~batch.pbc)
-    projector = torch.eye(3).to(lattice) - lattice.mT @ torch.linalg.solve(gram, lattice)
-    projector = projector * ~batch.pbc.all(1)[:, None, None]  # exactly zero, not rounding noise
-    return (offsets[:, None] @ projector[batch.structure])[:, 0]
+    return (offsets[:, None] @ Lattice(batch).open_projector()[batch.structure])[:, 0]
 
 
 def inverse_gyration_squared(offsets: Tensor, batch: Batch) -> Tensor:  # [atoms, 3] Å → [atoms, 1]

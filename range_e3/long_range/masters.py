@@ -1,6 +1,5 @@
 """RANGE (Caruso et al., Nat. Commun. 2026): after a layer, masters read all atoms and atoms read the masters."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,9 +7,9 @@ from e3nn.o3 import Irreps
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from backbones import SCALAR, Edges, Features, LayerOutput
+from backbones import SCALAR, Backbone, Edges, Features, LayerOutput
 from backbones.linear import Linear
-from data_lmdb import Batch
+from data_lmdb import Batch, InputError
 from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
 from range_e3.long_range.attention import Aggregate, Broadcast
@@ -71,13 +70,7 @@ class RangeBlock(nn.Module):
 
 
 class Range(LongRange):
-    def __init__(
-        self,
-        config: ModelConfig,
-        layer_irreps: Sequence[Irreps],
-        environment_irreps: Sequence[Irreps],
-        calibration: Calibration,
-    ) -> None:
+    def __init__(self, config: ModelConfig, backbone: Backbone, calibration: Calibration) -> None:
         super().__init__()
         self.config = config
         self.masters = nn.Parameter(torch.randn(config.masters, config.master_channels))
@@ -87,7 +80,10 @@ class Range(LongRange):
         self.blocks = nn.ModuleDict(
             {
                 str(layer): RangeBlock(
-                    config, layer_irreps[layer], environment_irreps[layer], calibration.mean_neighbours
+                    config,
+                    backbone.layer_irreps[layer],
+                    backbone.environment_irreps[layer],
+                    calibration.mean_neighbours,
                 )
                 for layer in sorted(set(config.range_layers or ()))
             }
@@ -109,7 +105,8 @@ class Range(LongRange):
         return self.blocks[str(layer)](local, state) if str(layer) in self.blocks else (local.features, state)
 
     def become_identity(self) -> None:
-        """Zero the maps that write to the atoms. Only residual blocks then leave the features as they are."""
+        if not self.config.residual:
+            raise InputError("A block that replaces the features cannot begin as the identity. Set residual to true.")
         for block in self.blocks.children():
             assert isinstance(block, RangeBlock)
             writers = [block.output] if block.tensors is None else [block.output, block.tensors.write_back]

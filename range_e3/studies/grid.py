@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from functools import cache
 from itertools import product
 from math import prod
@@ -88,12 +88,13 @@ def plan(recipe: RunConfig, variants: Variants, seeds: Sequence[int]) -> list[Ce
                     raise InputError(f"{key} is not an option. Write data.NAME, model.NAME or train.NAME.")
                 options[section][option] = value
             configs[name] = run_config(parser.parse_object(options))
-        identity = {section: asdict(getattr(configs[name], section)) for section in ("data", "model", "train")}
+        identity = {section: _changed(getattr(configs[name], section)) for section in ("data", "model", "train")}
         paths = [("data", option) for option in FREE_OPTIONS["data"]] + [("train", "warm_start")]
         for section, option in paths:
-            identity[section][option] = identity[section][option] and content(identity[section][option])
+            if path := identity[section].get(option):
+                identity[section][option] = content(path)
         for option in FREE_OPTIONS["train"]:
-            del identity["train"][option]
+            identity["train"].pop(option, None)
         digest = hashlib.sha256(json.dumps([name, identity], sort_keys=True).encode()).hexdigest()[:8]
         folders[name] = Path(
             recipe.out, f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')[:60] or 'variant'}-{digest}"
@@ -103,6 +104,11 @@ def plan(recipe: RunConfig, variants: Variants, seeds: Sequence[int]) -> list[Ce
         for seed in seeds
         for name, config in configs.items()
     ]
+
+
+def _changed(options: Any) -> dict[str, Any]:
+    """Those off their defaults, so that a release with more options finds a study's folders again."""
+    return {field.name: value for field in fields(options) if (value := getattr(options, field.name)) != field.default}
 
 
 def _limit(cells: int) -> None:

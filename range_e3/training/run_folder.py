@@ -13,6 +13,7 @@ import numpy as np
 import yaml
 
 from data_lmdb import InputError
+from range_e3.config import ModelConfig
 from range_e3.saving import write_whole
 from range_e3.training.config import RunConfig
 from range_e3.training.splits import Splits
@@ -58,7 +59,8 @@ class RunFolder:
                 f"{self.path} holds a run without its checkpoint, so it cannot continue. Choose another --out; "
                 "train.warm_start goes on from its model."
             )
-        given = json.loads(json.dumps(asdict(config)))
+        stored["model"] = _resolved(ModelConfig(**stored["model"]))
+        given = json.loads(json.dumps(asdict(config))) | {"model": _resolved(config.model)}
         changes = [f"seed was {stored['seed']}, not {config.seed}"] * (stored["seed"] != config.seed) + [
             f"{section}.{name} was {value}, not {given[section].get(name)}"
             for section in ("data", "model", "train")
@@ -106,3 +108,8 @@ class RunFolder:
     def epochs(self) -> list[dict[str, Any]]:
         lines = self.metrics.read_text(encoding="utf-8").splitlines(keepends=True) if self.metrics.is_file() else []
         return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def _resolved(options: ModelConfig) -> dict[str, Any]:
+    """An open option and the value that it stands for are the same. Charge and spin inputs follow the data."""
+    return json.loads(json.dumps(asdict(options.completed(charge_input=None, spin_input=None))))
