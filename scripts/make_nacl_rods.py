@@ -12,10 +12,11 @@ from pathlib import Path
 import ase.io
 import numpy as np
 from ase import Atoms
-from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 from ase.optimize import BFGS
 from tblite.ase import TBLite
+
+from range_e3.studies import stand_ins
 
 BOND = 2.6  # Å
 RATTLE = 0.12  # Å
@@ -24,7 +25,7 @@ SCAN = np.linspace(-0.2, 0.2, 17)  # Å
 
 
 def xtb(charge: int = 1) -> TBLite:
-    return TBLite(method="GFN2-xTB", charge=charge, electronic_temperature=ELECTRONIC_TEMPERATURE, verbosity=0)
+    return stand_ins.xtb(charge, ELECTRONIC_TEMPERATURE)
 
 
 def relaxed(atoms: Atoms, charge: int, fixed: int = 0) -> Atoms:
@@ -45,10 +46,8 @@ def both_rods() -> list[Atoms]:
 
 def labelled(rod: Atoms, positions: np.ndarray, **info: float) -> Atoms:
     name = f"Na{rod.symbols.count('Na')}Cl8+"
-    atoms = Atoms(rod.numbers, positions.round(5), info={"rod": name, "charge": 1, "labels": "GFN2-xTB", **info})
-    atoms.calc = xtb()
-    energy, forces = atoms.get_potential_energy(), atoms.get_forces()
-    atoms.calc = SinglePointCalculator(atoms, energy=round(energy, 6), forces=forces.round(6))
+    atoms = stand_ins.labelled(Atoms(rod.numbers, positions, info={"rod": name, "charge": 1}), xtb())
+    atoms.info.update(info)
     return atoms
 
 

@@ -1,0 +1,131 @@
+"""What the generators of stand-in data share: geometries from MMFF94, labels from GFN2-xTB. Needs the extra [xtb]."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import ase.io
+import numpy as np
+from ase import Atoms, units
+from ase.calculators.calculator import CalculationFailed
+from ase.calculators.singlepoint import SinglePointCalculator
+from rdkit import Chem
+from rdkit.Chem import rdDistGeom, rdForceFieldHelpers
+from tblite.ase import TBLite
+from tqdm import tqdm
+
+KCAL_PER_MOL = units.kcal / units.mol
+TIME_STEP = 1.0 * units.fs
+FRICTION = 0.01 / units.fs  # strong, so that a start far from equilibrium cools within a few hundred steps
+
+Forces = Callable[[np.ndarray], np.ndarray]
+
+
+def xtb(charge: int = 0, electronic_temperature: float = 300.0) -> TBLite:
+    return TBLite(method="GFN2-xTB", charge=charge, electronic_temperature=electronic_temperature, verbosity=0)
+
+
+def labelled(atoms: Atoms, calculator: TBLite) -> Atoms:
+    """A copy with energy and forces. Positions are rounded first, so the labels belong to what a file holds."""
+    atoms = Atoms(atoms.numbers, atoms.positions.round(5), info={**atoms.info, "labels": "GFN2-xTB"})
+    energy, forces = calculator.get_potential_energy(atoms), calculator.get_forces(atoms)
+    atoms.calc = SinglePointCalculator(atoms, energy=round(energy, 6), forces=forces.round(6))
+    return atoms
+
+
+def label_neutral(structures: Sequence[Atoms]) -> list[Atoms]:
+    """Label uncharged structures, leaving out those whose SCF fails."""
+    converged = []
+    for atoms in tqdm(structures, desc="labelling"):
+        try:
+            converged.append(labelled(atoms, xtb()))
+        except CalculationFailed:
+            continue
+    return converged
+
+
+def embedded(molecule: Chem.Mol, generator: np.random.Generator) -> Atoms:
+    """A random ETKDG conformer of a molecule with explicit hydrogens."""
+    molecule = Chem.Mol(molecule)
+    parameters = rdDistGeom.ETKDGv3()
+    parameters.randomSeed = int(generator.integers(1, 2**31 - 1))
+    parameters.useRandomCoords = True  # the default start often fails for long chains
+    if rdDistGeom.EmbedMolecule(molecule, parameters) < 0:
+        raise ValueError(f"RDKit found no conformer of {Chem.MolToSmiles(Chem.RemoveHs(molecule))}.")
+    return Atoms([atom.GetAtomicNum() for atom in molecule.GetAtoms()], molecule.GetConformer().GetPositions())
+
+
+class MMFF:
+    """MMFF94 in eV and Å, for one molecule or several."""
+
+    def __init__(self, molecule: Chem.Mol) -> None:
+        self.molecule = Chem.Mol(molecule)
+        Chem.SanitizeMol(self.molecule)
+        self.molecule.AddConformer(Chem.Conformer(molecule.GetNumAtoms()))
+        properties = rdForceFieldHelpers.MMFFGetMoleculeProperties(self.molecule)
+        self.field = rdForceFieldHelpers.MMFFGetMoleculeForceField(
+            self.molecule, properties, ignoreInterfragInteractions=False
+        )
+
+    def energy(self, positions: np.ndarray) -> float:
+        return KCAL_PER_MOL * self.field.CalcEnergy(positions.ravel().tolist())
+
+    def forces(self, positions: np.ndarray) -> np.ndarray:
+        coordinates = positions.ravel().tolist()
+        self.field.CalcEnergy(coordinates)  # RDKit caches distances, and only this call clears them
+        return -KCAL_PER_MOL * np.reshape(self.field.CalcGrad(coordinates), (-1, 3))
+
+
+def langevin(atoms: Atoms, forces: Forces, temperature: float, generator: np.random.Generator) -> Iterator[np.ndarray]:
+    """The positions after each 1 fs step of BAOAB dynamics, without end. The temperature is in K."""
+    positions, masses = atoms.positions, atoms.get_masses()[:, None]
+    thermal_speed = np.sqrt(units.kB * temperature / masses)
+    memory = np.exp(-FRICTION * TIME_STEP)
+    velocities = thermal_speed * generator.normal(size=positions.shape)
+    while True:
+        kicked = velocities + TIME_STEP * forces(positions) / masses
+        velocities = memory * kicked + np.sqrt(1 - memory**2) * thermal_speed * generator.normal(size=positions.shape)
+        positions = positions + TIME_STEP * (kicked + velocities) / 2
+        yield positions
+
+
+def shuffled_splits(count: int, valid: float, test: float, generator: np.random.Generator) -> list[str]:
+    """A split for each of `count` things, with the given fractions held out."""
+    held_out = ["valid"] * round(valid * count) + ["test"] * round(test * count)
+    return generator.permutation(["train"] * (count - len(held_out)) + held_out).tolist()
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"found {text}, but a count must be at least 1")
+    return int(text)
+
+
+def new_file(text: str) -> Path:
+    if Path(text).exists():
+        raise argparse.ArgumentTypeError(f"{text} exists already. Delete it or name another file.")
+    return Path(text)
+
+
+def stand_in_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=new_file, required=True, help="the extended xyz file to create")
+    parser.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+def write(path: Path, structures: Sequence[Atoms], failed: int) -> None:
+    """Let the file appear whole, and print its counts."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+        draft = Path(folder) / path.name
+        ase.io.write(draft, structures, format="extxyz")
+        if path.exists():
+            sys.exit(f"{path} was created while this script ran, and is left as it is. Name another file.")
+        draft.rename(path)
+    counts = Counter(atoms.info["split"] for atoms in structures)
+    sizes = ", ".join(f"{counts[split]} {split}" for split in ("train", "valid", "test"))
+    print(f"{path}: {sizes}; {failed} skipped because the SCF failed")
