@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import ase.io
 import numpy as np
@@ -50,7 +51,7 @@ def label_neutral(structures: Sequence[Atoms]) -> list[Atoms]:
 def embedded(molecule: Chem.Mol, generator: np.random.Generator) -> Atoms:
     """A random ETKDG conformer of a molecule with explicit hydrogens."""
     molecule = Chem.Mol(molecule)
-    parameters = rdDistGeom.ETKDGv3()
+    parameters: Any = rdDistGeom.ETKDGv3()  # RDKit's stubs give its fields the wrong types
     parameters.randomSeed = int(generator.integers(1, 2**31 - 1))
     parameters.useRandomCoords = True  # the default start often fails for long chains
     if rdDistGeom.EmbedMolecule(molecule, parameters) < 0:
