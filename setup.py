@@ -32,7 +32,7 @@ setup(
     extras_require={
         "cluster": ["torch-cluster>=1.6.3"],
         "tensorboard": ["tensorboard>=2.17"],
-        "xtb": ["tblite>=0.4"],
+        "xtb": ["rdkit>=2024.3", "tblite>=0.4"],
         "dev": ["hypothesis", "mypy", "pytest", "ruff", "tensorboard", "types-PyYAML"],
     },
     entry_points={"console_scripts": ["range-e3 = range_e3.cli:main"]},

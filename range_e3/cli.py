@@ -9,11 +9,15 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 from jsonargparse import ArgumentParser, Namespace
 
 from data_lmdb import Dataset, InputError, Subset, open_data, prepare, select, summarize
+from range_e3.attention import analyse_attention
+from range_e3.config import require_range
 from range_e3.demo import run_demo
 from range_e3.evaluation import error_table, evaluate
+from range_e3.force_field import ForceField
 from range_e3.inspection import describe_data, describe_model, model_facts
 from range_e3.model_file import load
 from range_e3.parsing import Parser, add_read_options, add_run_options, open_for, read_options, run_config
@@ -89,27 +93,17 @@ def _train(parser: ArgumentParser) -> Callable[[Namespace], None]:
 
 def _evaluate(parser: ArgumentParser) -> Callable[[Namespace], None]:
     """Print a model's errors on labelled data."""
-    parser.add_argument("model", metavar="MODEL", help="a model file or a run folder")
-    parser.add_argument("data", metavar="DATA", help="shards or a data file")
+    _add_model_and_data(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, in eV and Å")
     parser.add_argument(
         "--group-by", metavar="KEY", help="a row for each value of a metadata key, atoms, charge or spin"
     )
     parser.add_argument("--out", help="a new folder for predictions.xyz, parity.png and errors.json")
-    parser.add_argument(
-        "--where", metavar="CONDITION", help="only structures that meet it, such as \"split == 'test'\""
-    )
-    parser.add_argument("--device", default="cpu", help="a torch device")
-    add_read_options(parser)
 
     def run(arguments: Namespace) -> None:
         out = require_new_folder(arguments.out) if arguments.out else None
         model = load(arguments.model, device=arguments.device)
-        data, source = open_for(model, arguments.data, arguments), arguments.data
-        if arguments.where:
-            data, source = Subset(data, select(data, arguments.where)), f"{source} where {arguments.where}"
-            if not data:
-                raise InputError(f"There is no structure in {source}.")
+        data, source = _chosen_data(model, arguments)
         metrics = evaluate(model, data, arguments.group_by, out, source)
         if out:
             (out / "errors.json").write_text(json.dumps(metrics, indent=2) + "\n", encoding="utf-8")
@@ -122,7 +116,56 @@ def _evaluate(parser: ArgumentParser) -> Callable[[Namespace], None]:
     return run
 
 
-_COMMANDS = {"demo": _demo, "prepare": _prepare, "inspect": _inspect, "train": _train, "evaluate": _evaluate}
+def _attention(parser: ArgumentParser) -> Callable[[Namespace], None]:
+    """Show what the masters attend to, and how far a model's forces reach."""
+    _add_model_and_data(parser)
+    parser.add_argument("--out", required=True, help="a new folder for the tables and figures")
+    parser.add_argument("--structures", type=int, default=10, help="how many, evenly spaced; the first is drawn")
+    parser.add_argument("--probes", type=int, default=8, help="atoms of each to displace for the response; 0 for none")
+
+    def run(arguments: Namespace) -> None:
+        require_range(arguments, structures=(1, 100_000), probes=(0, 100_000))
+        out = require_new_folder(arguments.out)
+        model = load(arguments.model, "float64", arguments.device)
+        data, _ = _chosen_data(model, arguments, require_labels=False)
+        spaced = np.linspace(0, len(data) - 1, arguments.structures).round().astype(int)
+        structures = {int(data.indices[number]): data[number] for number in np.unique(spaced)}
+        for index, structure in structures.items():
+            model.check(structure, f"{arguments.data}, structure {index}")
+        print(analyse_attention(model, structures, out, arguments.probes))
+
+    return run
+
+
+def _add_model_and_data(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a model file or a run folder")
+    parser.add_argument("data", metavar="DATA", help="shards or a data file")
+    parser.add_argument(
+        "--where", metavar="CONDITION", help="only structures that meet it, such as \"split == 'test'\""
+    )
+    parser.add_argument("--device", default="cpu", help="a torch device")
+    add_read_options(parser)
+
+
+def _chosen_data(model: ForceField, arguments: Namespace, require_labels: bool = True) -> tuple[Subset, str]:
+    """The structures, and what to call them in a message."""
+    data = open_for(model, arguments.data, arguments, require_labels)
+    if not arguments.where:
+        return Subset(data, np.arange(len(data))), arguments.data
+    chosen, source = Subset(data, select(data, arguments.where)), f"{arguments.data} where {arguments.where}"
+    if not chosen:
+        raise InputError(f"There is no structure in {source}.")
+    return chosen, source
+
+
+_COMMANDS = {
+    "demo": _demo,
+    "prepare": _prepare,
+    "inspect": _inspect,
+    "train": _train,
+    "evaluate": _evaluate,
+    "attention": _attention,
+}
 
 
 @contextmanager
@@ -148,7 +191,7 @@ def command_line() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     if not argv or argv[0] not in _COMMANDS:
-        listing = "\n".join(f"  {name:10}{command.__doc__}" for name, command in _COMMANDS.items())
+        listing = "\n".join(f"  {name:11}{command.__doc__}" for name, command in _COMMANDS.items())
         usage = f"usage: range-e3 COMMAND [--help] ...\n\n{listing}"
         if argv[:1] in (["-h"], ["--help"]):
             return print(usage)

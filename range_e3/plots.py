@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def new_figure(panels: int, width: float = 4.2, height: float = 3.6) -> tuple[Figure, list[Axes]]:
-    """Panels side by side, each of this size in inches."""
+def new_figure(panels: int, width: float = 4.2, height: float = 3.6, rows: int = 1) -> tuple[Figure, list[Axes]]:
+    """Rows of panels side by side, each of this size in inches. They are listed row by row."""
     from matplotlib.figure import Figure  # half a second that most commands need not wait for
 
-    figure = Figure(figsize=(width * panels, height), dpi=120, layout="constrained")
-    return figure, list(figure.subplots(1, panels, squeeze=False)[0])
+    figure = Figure(figsize=(width * panels, height * rows), dpi=120, layout="constrained")
+    return figure, list(figure.subplots(rows, panels, squeeze=False).flat)

@@ -1,5 +1,7 @@
 """`range_variant=paper` against inputs and outputs of the authors' own blocks."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -42,14 +44,15 @@ def copy_weights(block, theirs):
 
 
 def sized(*sizes):
-    return collate([Structure(numbers=np.ones(size), positions=np.zeros((size, 3))) for size in sizes])
+    return torch.tensor(sizes), torch.zeros(len(sizes), dtype=torch.bool)
 
 
 def test_the_published_block_is_reproduced(reference):
     config = ModelConfig(range_variant="paper", masters=3, heads=3, master_channels=12).completed()
     atom_range = (int(reference["min_atoms"]), int(reference["max_atoms"]))
     calibration = Calibration(elements=[1], reference_energies=[0.0], atom_range=atom_range)
-    masters = Range(config, [Irreps("6x0e")] * 2, [Irreps()] * 2, calibration).double().requires_grad_(False)
+    backbone = SimpleNamespace(layer_irreps=[Irreps("6x0e")] * 2, environment_irreps=[Irreps()] * 2)
+    masters = Range(config, backbone, calibration).double().requires_grad_(False)
     masters.masters.copy_(reference["masters_initial"])
     masters.gate.load_state_dict({name: reference[f"gate_{name}"] for name in ("p1", "p2", "p3")})
     parts = reference["positions"].split(reference["structure"].bincount().tolist())
@@ -73,7 +76,7 @@ def test_the_gate_is_defined_for_one_size_and_outside_the_training_range():
     gate = SizeGate(2, (10, 20)).requires_grad_(False)
     gate.p1.fill_(-0.5)
     smallest, largest = 0.5**5, 0.5 ** (5 * np.tanh(2))
-    assert gate(sized(3, 10, 20, 90))[:, 1].tolist() == pytest.approx([smallest, smallest, largest, largest])
+    assert gate(*sized(3, 10, 20, 90))[:, 1].tolist() == pytest.approx([smallest, smallest, largest, largest])
     gate.smallest = gate.largest = 10
-    assert gate(sized(3, 10)).flatten().tolist() == pytest.approx([1, largest] * 2)
+    assert gate(*sized(3, 10)).flatten().tolist() == pytest.approx([1, largest] * 2)
     assert gate.penalty() == 0.5

@@ -95,7 +95,7 @@ class Range(LongRange):
         encoding = encode(self.config, offsets, inverse_g2, batch)
         if self.config.periodic_encoding:
             encoding = torch.cat([encoding, cell_waves(batch).to(encoding.dtype)], dim=1)
-        gate = None if self.gate is None else self.gate(batch)[:, :, None]
+        gate = None if self.gate is None else self.gate(batch.sizes, batch.pbc.any(1))[:, :, None]
         masters = self.masters.expand(len(batch), -1, -1)
         return RangeState(batch.structure, edges, encoding, offsets * inverse_g2.sqrt(), gate, masters)
 

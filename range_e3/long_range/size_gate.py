@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from data_lmdb import Batch
-
 
 class SizeGate(nn.Module):
     """λ_1 = 1, and for the others λ = |p1| ^ |A (1 - n) + A tanh|p3| n| with A = 1 + |p2|."""
@@ -18,12 +16,12 @@ class SizeGate(nn.Module):
         self.p2 = nn.Parameter(torch.full((masters - 1,), 4.0))
         self.p3 = nn.Parameter(torch.full((masters - 1,), 2.0))
 
-    def forward(self, batch: Batch) -> Tensor:  # [structures, masters]
-        n = torch.ones(len(batch)).to(self.p1)
+    def forward(self, sizes: Tensor, periodic: Tensor) -> Tensor:  # [structures] both → [structures, masters]
+        n = torch.ones(len(sizes)).to(self.p1)
         if self.largest > self.smallest:
-            relative = (batch.sizes.to(n.dtype) - self.smallest) / (self.largest - self.smallest)
+            relative = (sizes.to(n.dtype) - self.smallest) / (self.largest - self.smallest)
             # A periodic structure counts as large, so that a supercell is gated like its cell.
-            n = torch.where(batch.pbc.any(1), n, relative.clamp(0, 1))
+            n = torch.where(periodic, n, relative.clamp(0, 1))
         exponent = (1 + self.p2.abs()) * (1 - n[:, None] + torch.tanh(self.p3.abs()) * n[:, None])
         return nn.functional.pad(self.p1.abs() ** exponent, (1, 0), value=1.0)
 

@@ -1,15 +1,20 @@
 """The flags that every study script has."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from jsonargparse import Namespace
 
 from data_lmdb import InputError
 from range_e3.parsing import Parser, add_run_options, run_config
 from range_e3.studies.grid import Variants, plan
-from range_e3.studies.results import collect, write_results
+from range_e3.studies.results import VariantResult, collect, write_results, write_table
 from range_e3.studies.running import run_cells
 from range_e3.tables import printable
+
+Report = Callable[[dict[str, VariantResult], Namespace], tuple[list[list[str]], Any]]
+"""From the results by variant and the flags, to a table's rows and a figure."""
 
 
 def study_parser(description: str | None) -> Parser:
@@ -24,8 +29,8 @@ def study_parser(description: str | None) -> Parser:
     return parser
 
 
-def run_study(arguments: Namespace, variants: Variants) -> None:
-    """Ends with status 1 if a run that it made has failed."""
+def run_study(arguments: Namespace, variants: Variants, report: Report | None = None) -> None:
+    """Ends with status 1 if a run that it made has failed. `report` makes the study's own table and figure."""
     if arguments.jobs < 1:
         raise InputError(f"jobs is {arguments.jobs}, but must be at least 1.")
     if arguments.seed:
@@ -41,6 +46,11 @@ def run_study(arguments: Namespace, variants: Variants) -> None:
     chosen = [] if arguments.report else cells if arguments.cell is None else [cells[arguments.cell]]
     run_cells(chosen, arguments.jobs)
     if arguments.cell is None:  # the jobs of an array would overwrite one another's tables
-        print(write_results(collect(cells), Path(arguments.out)))
+        results, folder = collect(cells), Path(arguments.out)
+        print(write_results(results, folder))
+        if report is not None and any(result.runs for result in results):
+            rows, figure = report({result.name: result for result in results}, arguments)
+            figure.savefig(folder / "study.png")
+            print(f"\n{write_table(rows, folder / 'study')}")
     if any(cell.failure.exists() for cell in chosen):
         raise SystemExit(1)

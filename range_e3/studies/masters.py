@@ -6,12 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from range_e3.build import build_model
-from range_e3.config import SMOOTH_FEATURES, ModelConfig
+from range_e3.config import ModelConfig
 from range_e3.studies.grid import Variants
+from range_e3.studies.methods import METHODS
 
 KINDS: dict[str, dict[str, Any]] = {
-    "local": {"long_range": "none"},
-    "paper": {"range_variant": "paper"} | dict.fromkeys(SMOOTH_FEATURES),
+    "local": METHODS["local"],
+    "paper": METHODS["range-paper"],
     "invariant": {},
     "invariant-wide": {},  # the control: as many parameters as degree 2
     "degree-1": {"master_degree": 1},

@@ -22,6 +22,7 @@ Metric = tuple[str, str]  # a split and a key of its errors
 class VariantResult:
     name: str
     summaries: list[dict[str, Any]] = field(default_factory=list)
+    runs: list[Path] = field(default_factory=list)
     failed: list[int] = field(default_factory=list)
     pending: list[int] = field(default_factory=list)
 
@@ -29,11 +30,6 @@ class VariantResult:
         """One for each finished seed, in meV."""
         found = (summary["errors"].get(metric[0], {}).get(metric[1]) for summary in self.summaries)
         return [1000 * value for value in found if value is not None]
-
-    def mean_and_spread(self, metric: Metric) -> tuple[float | None, float | None]:
-        """The spread is the sample standard deviation, which one seed does not have."""
-        values = self.values(metric)
-        return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
 
     def facts(self) -> dict[str, str]:
         steps = [summary["seconds_per_step"] for summary in self.summaries]
@@ -46,11 +42,17 @@ class VariantResult:
         }
 
 
+def mean_and_spread(values: Sequence[float]) -> tuple[float | None, float | None]:
+    """The spread is the sample standard deviation, which one seed does not have."""
+    return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+
 def collect(cells: Sequence[Cell]) -> list[VariantResult]:
     results = {cell.variant: VariantResult(cell.variant) for cell in cells}
     for cell in cells:
         result = results[cell.variant]
         if cell.finished:
+            result.runs.append(cell.folder)
             result.summaries.append(json.loads((cell.folder / "summary.json").read_text(encoding="utf-8")))
         else:
             (result.failed if cell.failure.exists() else result.pending).append(cell.config.seed)
@@ -79,17 +81,23 @@ def write_results(results: Sequence[VariantResult], folder: Path) -> str:
     facts = [name for name in results[0].facts() if any(result.facts()[name] for result in results)]
     rows = [["variant", *(f"{split} {SHOWN[key]}" for split, key in shown), *facts]]
     for result in results:
-        errors = [plus_minus(*result.mean_and_spread(metric)) for metric in shown]
+        errors = [plus_minus(*mean_and_spread(result.values(metric))) for metric in shown]
         rows.append([result.name, *errors, *(result.facts()[name] for name in facts)])
 
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "results.md").write_text(markdown_table(rows), encoding="utf-8")
-    (folder / "results.tex").write_text(latex_table(rows), encoding="utf-8")
+    table = write_table(rows, folder / "results")
     kinds = ["energy_{}", "energy_{}_per_atom", "forces_{}", "stress_{}"]
     every = available(["train", "valid", "test"], [kind.format(norm) for kind in kinds for norm in ("mae", "rmse")])
     _write_csv(results, every, folder / "results.csv")
     if shown:
         _plot(results, [metric for metric in shown if metric[0] == shown[-1][0]], folder / "results.png")
+    return table
+
+
+def write_table(rows: Sequence[Sequence[str]], stem: Path) -> str:
+    """Writes it as .md and .tex, and returns it as text."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    stem.with_suffix(".md").write_text(markdown_table(rows), encoding="utf-8")
+    stem.with_suffix(".tex").write_text(latex_table(rows), encoding="utf-8")
     return text_table(rows)
 
 
@@ -106,7 +114,7 @@ def _write_csv(results: Sequence[VariantResult], metrics: Sequence[Metric], path
         names = [f"{split}_{key}_{part}_meV" for split, key in metrics for part in ("mean", "spread")]
         writer.writerow(["variant", *(name.replace(" ", "_") for name in results[0].facts()), *names])
         for result in results:
-            numbers = [number for metric in metrics for number in result.mean_and_spread(metric)]
+            numbers = [number for metric in metrics for number in mean_and_spread(result.values(metric))]
             writer.writerow([spreadsheet_text(result.name), *result.facts().values(), *numbers])
 
 

@@ -1,0 +1,35 @@
+"""MD22: a local model, RANGE, Ewald message passing and Neural P3M, by error, relative time and relative memory."""
+
+from typing import Any
+
+from jsonargparse import Namespace
+
+from range_e3.cli import command_line
+from range_e3.parsing import run_config
+from range_e3.plots import new_figure
+from range_e3.studies import run_study, study_parser
+from range_e3.studies.comparison import COSTS, ERRORS, comparison_rows, quantity, training_costs
+from range_e3.studies.figures import draw_bars
+from range_e3.studies.methods import add_methods, method_options
+from range_e3.studies.results import VariantResult
+
+
+def report(results: dict[str, VariantResult], arguments: Namespace) -> tuple[list[list[str]], Any]:
+    costs = training_costs(results.values(), run_config(arguments))
+    figure, axes = new_figure(4, 3.0, 3.2)
+    for axis, (key, title) in zip(axes, (ERRORS | COSTS).items(), strict=True):
+        draw_bars(axis, {name: {"": quantity(result, key, costs)} for name, result in results.items()}, title)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(results))
+    return comparison_rows(results.values(), costs), figure
+
+
+def main() -> None:
+    parser = study_parser(__doc__)
+    add_methods(parser, ["local", "range", "degree-2", "ewald", "p3m"])
+    with command_line():
+        arguments = parser.parse_args()
+        run_study(arguments, {method: method_options(method) for method in arguments.methods}, report)
+
+
+if __name__ == "__main__":
+    main()
