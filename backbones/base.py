@@ -59,6 +59,10 @@ class Backbone(nn.Module, ABC):
     def readout(self, layer: int, features: Features) -> Tensor | float:  # [atoms]
         """This layer's share of each atom's energy, of order one; 0 if it has none."""
 
+    def radial_networks(self) -> list[str]:
+        """The submodules that tables can replace: all that read the radial basis, each through a `PairKernel`."""
+        return []
+
 
 def natural_irreps(degree: int) -> list[Irrep]:
     """0e, 1o, 2e, ...: the irreps of the spherical harmonics."""

@@ -7,33 +7,27 @@ from torch import Tensor, nn
 
 from backbones.base import SCALAR, Edges, Features
 from backbones.kernels import Kernel
-from backbones.kernels.geometry import CosineGeometry, PairGeometry
+from backbones.kernels.geometry import Geometry
+from backbones.kernels.pairs import PairInputs
+from backbones.kernels.spline import SUPPORT, SplineGeometry
 
 
 class Context(NamedTuple):
     species: Tensor  # [atoms]
     one_hot: Tensor  # [atoms, elements]
-    edges: Edges
-    harmonics: Tensor  # [pairs, (degree + 1)²]
-    radial_basis: Tensor  # [pairs, functions]
+    pairs: PairInputs
 
 
 class Embedding(nn.Module):
     def __init__(
-        self,
-        elements: int,
-        conditions: int,
-        channels: int,
-        cutoff: float,
-        geometry: PairGeometry | CosineGeometry,
-        radial_gain: float = 1.0,
+        self, elements: int, conditions: int, channels: int, cutoff: float, geometry: Geometry, radial_gain: float = 1.0
     ) -> None:
         super().__init__()
         # Each element has a vector, and one more for each condition, which that condition's value multiplies.
         self.weight = nn.Parameter(torch.randn(elements, 1 + conditions, channels))
-        self.cutoff, self.radial_gain = cutoff, radial_gain
-        self.shapes = ((geometry.degree + 1) ** 2, geometry.functions)
-        self.geometry = Kernel(geometry)
+        self.cutoff, self.exact, self.radial_gain = cutoff, geometry, radial_gain
+        self.geometry, self.splines = Kernel(geometry), Kernel(SplineGeometry(geometry.degree, SUPPORT, geometry))
+        self.intervals = 0  # of the tables, once they have replaced the radial networks
 
     def forward(
         self,
@@ -45,6 +39,16 @@ class Embedding(nn.Module):
         one_hot = (species[:, None] == torch.arange(elements, device=species.device)).to(self.weight.dtype)
         factors = nn.functional.pad(conditions, (1, 0), value=1.0) / elements**0.5
         scalars = (one_hot[:, :, None] * factors[:, None]).flatten(1) @ self.weight.flatten(0, 1)
-        shapes = [(len(edges.vectors), size) for size in self.shapes]
-        harmonics, radial_basis = self.geometry([edges.vectors / self.cutoff], shapes)
-        return {SCALAR: scalars[:, None]}, Context(species, one_hot, edges, harmonics, radial_basis * self.radial_gain)
+        return {SCALAR: scalars[:, None]}, Context(species, one_hot, self._pairs(edges))
+
+    def _pairs(self, edges: Edges) -> PairInputs:
+        vectors = edges.vectors / self.cutoff
+        harmonics_shape = (len(vectors), (self.exact.degree + 1) ** 2)
+        if not self.intervals:
+            harmonics, basis = self.geometry([vectors], [harmonics_shape, (len(vectors), self.exact.functions)])
+            return PairInputs(edges.first, edges.second, harmonics, basis * self.radial_gain)
+        interval = (vectors.detach().norm(dim=1) * self.intervals).long().clamp(0, self.intervals - 1)
+        place = nn.functional.pad(interval[:, None].to(vectors.dtype), (0, 1), value=self.intervals)
+        harmonics, splines = self.splines([vectors, place], [harmonics_shape, (len(vectors), SUPPORT)])
+        rows = interval + torch.arange(SUPPORT, device=interval.device)[:, None]
+        return PairInputs(edges.first, edges.second, harmonics, splines, rows.unbind())

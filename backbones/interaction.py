@@ -29,5 +29,4 @@ class Interaction(nn.Module):
         self.after = IrrepsLinear(self.convolution.output_channels, targets, gain)
 
     def forward(self, features: Features, context: Context) -> Features:
-        radial, edges = self.radial(context.radial_basis), context.edges
-        return self.after(self.convolution(self.before(features), radial, context.harmonics, edges.first, edges.second))
+        return self.after(self.convolution(self.before(features), self.radial, context.pairs))

@@ -77,3 +77,6 @@ class Mace(Backbone):
 
     def readout(self, layer: int, features: Features) -> Tensor:
         return self.readouts[layer](features[SCALAR].flatten(1)).flatten()
+
+    def radial_networks(self) -> list[str]:
+        return [f"layers.{layer}.interaction.radial" for layer in range(self.num_layers)]

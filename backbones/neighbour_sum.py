@@ -9,6 +9,7 @@ from backbones.base import SCALAR, Edges, Features
 from backbones.kernels import Kernel
 from backbones.kernels.convolution import Convolution, convolution_paths
 from backbones.kernels.geometry import PairGeometry
+from backbones.kernels.pairs import PairInputs
 from backbones.linear import Linear
 
 RADIAL_FUNCTIONS = 8
@@ -29,4 +30,4 @@ class NeighbourSum(nn.Module):
         shapes = [(len(edges.vectors), size) for size in ((self.degree + 1) ** 2, RADIAL_FUNCTIONS)]
         harmonics, basis = self.geometry([edges.vectors / self.cutoff], shapes)
         features = {SCALAR: self.source(scalars)[:, None]}
-        return self.convolution(features, self.radial(basis), harmonics, edges.first, edges.second)
+        return self.convolution(features, self.radial, PairInputs(edges.first, edges.second, harmonics, basis))

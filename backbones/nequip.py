@@ -96,3 +96,6 @@ class Nequip(Backbone):
 
     def readout(self, layer: int, features: Features) -> Tensor | float:
         return self.output(features[SCALAR]).flatten() if layer == self.num_layers - 1 else 0.0
+
+    def radial_networks(self) -> list[str]:
+        return [f"layers.{layer}.interaction.radial" for layer in range(self.num_layers)]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from backbones.base import SCALAR, VECTOR, Backbone, Edges, Features, LayerOutput
 from backbones.embedding import Context, Embedding
 from backbones.kernels import Kernel, Rows
-from backbones.kernels.convolution import BOTH_WAYS
 from backbones.kernels.geometry import CosineGeometry
+from backbones.kernels.pairs import BOTH_WAYS, PairKernel
 from backbones.linear import Affine, Linear, two_layers
 
 NORM_FLOOR = 1e-4  # under the root of |V v|², which is zero on symmetric sites
@@ -63,7 +63,7 @@ class PainnLayer(nn.Module):
         self.last = last
         self.phi = two_layers(channels, channels, (3 - first) * channels, mean_neighbours**-0.5)
         self.filter = Affine(radial_functions, (3 - first) * channels)
-        self.message = Kernel(MessageFormula(3 - first), channels)
+        self.message = PairKernel(MessageFormula(3 - first), channels, atom_inputs=2 - first)
         self.mix = Linear(channels, 2 * channels)
         self.norm = Kernel(NormFormula(), channels)
         self.gates = two_layers(2 * channels, channels, (3 - last) * channels, 0.25)
@@ -72,8 +72,7 @@ class PainnLayer(nn.Module):
     def forward(self, features: Features, context: Context) -> LayerOutput:
         s, previous = features[SCALAR].flatten(1), [features[VECTOR]] if VECTOR in features else []
         shapes = [s.shape, (len(s), 3, s.shape[1])]
-        inputs = [self.filter(context.radial_basis), context.harmonics, self.phi(s), *previous]
-        delta_s, delta_v = self.message(inputs, shapes, context.edges[:2])
+        delta_s, delta_v = self.message(self.filter, context.pairs, [self.phi(s), *previous], shapes)
         s, v = s + delta_s, sum(previous, delta_v)
 
         mixed = self.mix(v)
@@ -115,3 +114,6 @@ class Painn(Backbone):
 
     def readout(self, layer: int, features: Features) -> Tensor | float:
         return self.output(features[SCALAR].flatten(1)).flatten() if layer == self.num_layers - 1 else 0.0
+
+    def radial_networks(self) -> list[str]:
+        return [f"layers.{layer}.filter" for layer in range(self.num_layers)]

@@ -32,8 +32,7 @@ class SchnetLayer(nn.Module):
         self.after = dense(channels, channels, channels)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:  # [atoms, 1, channels]
-        W, edges = self.filter(context.radial_basis), context.edges
-        summed = self.convolution({SCALAR: self.before(x)}, W, context.harmonics, edges.first, edges.second)
+        summed = self.convolution({SCALAR: self.before(x)}, self.filter, context.pairs)
         return x + self.after(summed[SCALAR].flatten(1))[:, None]
 
 
@@ -64,3 +63,6 @@ class Schnet(Backbone):
 
     def readout(self, layer: int, features: Features) -> Tensor | float:
         return self.output(features[SCALAR].flatten(1)).flatten() if layer == self.num_layers - 1 else 0.0
+
+    def radial_networks(self) -> list[str]:
+        return [f"layers.{layer}.filter" for layer in range(self.num_layers)]

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from backbones.base import SCALAR, Backbone, Edges, Features, LayerOutput, OptionError, natural_irreps
 from backbones.embedding import Context, Embedding
 from backbones.kernels import Kernel, Rows
-from backbones.kernels.convolution import BOTH_WAYS
 from backbones.kernels.geometry import CosineGeometry
+from backbones.kernels.pairs import BOTH_WAYS
 from backbones.linear import Affine, HeadLinear, two_layers
 
 QUIET_START = 0.3  # messages are cubic in x, and training is faster if they start below unit variance
@@ -74,10 +74,10 @@ class Attention(nn.Module):
         self.scores = Kernel(ScoreFormula(heads), channels // heads)
 
     def forward(self, x: Tensor, differences: Tensor | None, context: Context) -> Tensor:  # [pairs, 2, heads]
-        w = self.radial(context.radial_basis)
+        w = self.radial(context.pairs.radial_basis)
         if self.spherical is not None:
             w = w + self.spherical(differences)
-        return self.scores([w, self.query(x), self.key(x)], [(len(w), 2, self.heads)], context.edges[:2])[0]
+        return self.scores([w, self.query(x), self.key(x)], [(len(w), 2, self.heads)], context.pairs[:2])[0]
 
 
 class So3kratesLayer(nn.Module):
@@ -95,15 +95,17 @@ class So3kratesLayer(nn.Module):
         self.exchange = Affine(channels + degree, channels + degree * (not last), 0.5)
 
     def forward(self, features: Features, context: Context) -> Features:
-        x, pair = self.norm(features[SCALAR].flatten(1)), context.edges[:2]
+        x, pair = self.norm(features[SCALAR].flatten(1)), context.pairs[:2]
         chi = [features[irrep] for irrep in self.irreps if irrep in features]
         differences = (
             invariants([c.index_select(0, pair[1]) - c.index_select(0, pair[0]) for c in chi]) if chi else None
         )
 
         alpha_f, alpha_g = self.feature_branch(x, differences, context), self.geometry_branch(x, differences, context)
-        x = x + self.sum_values([alpha_f, context.harmonics, self.value(x)], [x.shape], pair)[0]
-        steps = self.sum_directions([alpha_g, context.harmonics], [(len(x), ir.dim, 1) for ir in self.irreps], pair)
+        x = x + self.sum_values([alpha_f, context.pairs.harmonics, self.value(x)], [x.shape], pair)[0]
+        steps = self.sum_directions(
+            [alpha_g, context.pairs.harmonics], [(len(x), ir.dim, 1) for ir in self.irreps], pair
+        )
         chi = [c + step for c, step in zip(chi, steps, strict=True)] if chi else list(steps)
 
         x = self.norm(x)

@@ -2,7 +2,7 @@
 
 from data_lmdb.batch import Batch, Pairs, collate
 from data_lmdb.dataset import Dataset
-from data_lmdb.errors import InputError
+from data_lmdb.errors import InputError, require_new_folder
 from data_lmdb.fingerprints import fingerprint
 from data_lmdb.loading import load_batches
 from data_lmdb.marks import marked_sets
@@ -40,6 +40,7 @@ __all__ = [
     "prepare",
     "random_split",
     "read_structures",
+    "require_new_folder",
     "select",
     "sizes_of",
     "split_by",

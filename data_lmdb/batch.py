@@ -23,6 +23,12 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.first)
 
+    def vectors(self, batch: "Batch") -> Tensor:  # [pairs, 3] Å, float64
+        vectors = batch.positions.index_select(0, self.second) - batch.positions.index_select(0, self.first)
+        if not batch.pbc.any():
+            return vectors
+        return vectors + (self.shift[:, :, None] * batch.cell[batch.structure[self.first]]).sum(1)
+
     def to(self, device: torch.device | str) -> "Pairs":
         return Pairs(self.first.to(device), self.second.to(device), self.shift.to(device))
 

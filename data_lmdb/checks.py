@@ -6,6 +6,7 @@ from scipy.spatial.distance import pdist
 
 from data_lmdb.errors import InputError
 from data_lmdb.neighbours import search_box
+from data_lmdb.species import is_known
 from data_lmdb.structure import Structure
 
 MAX_ATOMS = 10_000_000  # per structure
@@ -21,7 +22,7 @@ def check_atom_count(atoms: int) -> None:
 def check_values(structure: Structure) -> None:
     """Refuse unknown elements and numbers that are not finite."""
     check_atom_count(len(structure.numbers))
-    unknown = structure.numbers[(structure.numbers < 1) | (structure.numbers > 118)]
+    unknown = structure.numbers[~is_known(structure.numbers)]
     if len(unknown):
         raise InputError(f"it has the atomic number {unknown[0]}, where 1 to 118 is expected. Remove dummy atoms.")
     for name in ("positions", "cell", "energy", "forces", "stress", "charge", "spin"):

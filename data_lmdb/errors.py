@@ -2,10 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class InputError(ValueError):
     """A user's mistake. The message says what was found, what was expected and what to do."""
+
+
+def require_new_folder(path: str | Path) -> Path:
+    path = Path(path)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} exists and is not an empty folder. Remove it, or choose another --out.")
+    return path
 
 
 @contextmanager

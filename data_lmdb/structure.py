@@ -8,6 +8,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from data_lmdb.errors import InputError
+from data_lmdb.species import new_atoms, numbers_of
 from data_lmdb.spellings import charge_and_spin
 
 Metadata = dict[str, str | int | float | bool]
@@ -15,7 +16,7 @@ Metadata = dict[str, str | int | float | bool]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Structure:
-    numbers: np.ndarray  # [atoms] int64
+    numbers: np.ndarray  # [atoms] int64: atomic numbers, or 1000 + the type of a bead
     positions: np.ndarray  # [atoms, 3] Å
     cell: np.ndarray = field(default_factory=lambda: np.zeros((3, 3)))  # [3, 3] Å, one vector per row
     pbc: np.ndarray = field(default_factory=lambda: np.zeros(3, dtype=bool))  # [3]
@@ -54,7 +55,7 @@ class Structure:
         """A copy of the geometry, charge and spin; no labels."""
         charge, spin = charge_and_spin(atoms.info, atoms.arrays.get("initial_charges"))
         return cls(
-            numbers=atoms.numbers.copy(),
+            numbers=numbers_of(atoms.numbers, atoms.arrays),
             positions=atoms.positions.copy(),
             cell=atoms.cell.array.copy(),
             pbc=atoms.pbc.copy(),
@@ -65,7 +66,7 @@ class Structure:
     def to_atoms(self) -> Atoms:
         """A copy with the labels in a single-point calculator, and charge, spin and metadata in `info`."""
         info = {**self.metadata, "charge": self.charge, "spin": self.spin}
-        atoms = Atoms(numbers=self.numbers, positions=self.positions, cell=self.cell, pbc=self.pbc, info=info)
+        atoms = new_atoms(self.numbers, positions=self.positions, cell=self.cell, pbc=self.pbc, info=info)
         stress = None if self.stress is None else full_3x3_to_voigt_6_stress(self.stress)
         atoms.calc = SinglePointCalculator(atoms, energy=self.energy, forces=self.forces, stress=stress)
         return atoms

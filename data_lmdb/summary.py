@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
-from ase.data import chemical_symbols
 
+from data_lmdb.species import number_of, symbol_of
 from data_lmdb.structure import Structure
 
 
@@ -69,13 +69,13 @@ class Summary:
     def _add_elements(self, numbers: np.ndarray) -> None:
         known, counts = len(self.elements), np.bincount(numbers)
         for number in np.flatnonzero(counts):
-            symbol = chemical_symbols[number]
+            symbol = symbol_of(number)
             self.elements[symbol] = self.elements.get(symbol, 0) + int(counts[number])
         if len(self.elements) > known:
             self._sort_elements()
 
     def _sort_elements(self) -> None:
-        self.elements = {symbol: self.elements[symbol] for symbol in chemical_symbols if symbol in self.elements}
+        self.elements = {symbol: self.elements[symbol] for symbol in sorted(self.elements, key=number_of)}
 
 
 def summarize(structures: Iterable[Structure]) -> Summary:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from data_lmdb import manifest
 from data_lmdb.checks import check_values
-from data_lmdb.errors import InputError, located
+from data_lmdb.errors import InputError, located, require_new_folder
 from data_lmdb.manifest import Manifest, ShardEntry
 from data_lmdb.options import DEFAULT_OPTIONS, ReadOptions
 from data_lmdb.readers import read_chunks
@@ -102,9 +102,7 @@ def _write_records(records: Iterator[tuple[bytes, int]], folder: Path, shard_byt
 @contextmanager
 def _staging_folder(out: Path) -> Iterator[Path]:
     """A folder whose content becomes `out` on success, and is removed otherwise."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder. Remove it, or choose another --out.")
-    out = out.resolve()
+    out = require_new_folder(out).resolve()
     # The nearest folder that exists is on the file system of `out`, even where `out` is a mount point.
     host = next(folder for folder in (out, *out.parents) if folder.exists())
     staging = host / f"{out.name}.partial-{uuid.uuid4().hex[:8]}"

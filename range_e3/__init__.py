@@ -5,6 +5,7 @@ from range_e3.build import build_model
 from range_e3.calculator import Calculator
 from range_e3.config import ModelConfig
 from range_e3.force_field import ForceField, Prediction
+from range_e3.freezing import freeze
 from range_e3.model_file import load, save
 from range_e3.warm_start import attach_masters
 
@@ -15,6 +16,7 @@ __all__ = [
     "Prediction",
     "attach_masters",
     "build_model",
+    "freeze",
     "load",
     "register_backbone",
     "save",

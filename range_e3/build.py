@@ -9,6 +9,7 @@ from ase.data import chemical_symbols
 from backbones import Backbone, OptionError, backbone_class, backbone_options
 from backbones.kernels import set_fused
 from data_lmdb import InputError
+from data_lmdb.species import is_bead, is_known
 from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
 from range_e3.force_field import ForceField
@@ -27,7 +28,7 @@ def build_model(
 ) -> ForceField:
     """An untrained model for these atomic numbers. `options` are the fields of `ModelConfig`."""
     numbers = sorted({int(number) for number in elements})
-    if not numbers or numbers[0] < 1 or numbers[-1] >= len(chemical_symbols):
+    if not numbers or not all(map(is_known, numbers)):
         raise InputError(f"elements is {numbers}, but must hold atomic numbers from 1 to {len(chemical_symbols) - 1}.")
     calibration = Calibration(elements=numbers, reference_energies=[0.0] * len(numbers))
     return assemble(ModelConfig(**options), calibration, dtype, seed, fused)
@@ -41,6 +42,8 @@ def assemble(
         raise InputError(f"dtype is {dtype!r}, but must be 'float32' or 'float64'.")
     charges, spins = calibration.charge_range or [0], calibration.spin_range or [1]
     config = config.completed(charge_input=charges[0] != charges[-1], spin_input=spins[0] != spins[-1])
+    if config.zbl and is_bead(calibration.elements[-1]):
+        raise InputError("zbl is the repulsion of nuclei, and beads have none. They get a fitted repulsion instead.")
     known = vars(config) | {
         "elements": len(calibration.elements),
         "conditions": bool(config.charge_input) + bool(config.spin_input),

@@ -1,6 +1,5 @@
 """A model as an ASE calculator."""
 
-import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,23 +12,24 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from data_lmdb import InputError, Structure, collate
 from range_e3.force_field import ForceField
+from range_e3.freezing import freeze
 from range_e3.model_file import load
 
 
 class Calculator(calculator.Calculator):
     """Energy, forces and stress. Total charge and spin multiplicity come from `atoms.info["charge"]` and `["spin"]`.
 
-    A model is copied, so later changes to it do not reach the calculator. A path is opened by `load`, with `options`.
+    A model is copied by `freeze`, so later changes to it do not reach the calculator. A path is opened by `load`,
+    with `options`.
     """
 
     implemented_properties = ["energy", "free_energy", "forces", "stress"]
 
-    def __init__(self, model: ForceField | str | Path, **options: Any) -> None:
+    def __init__(self, model: ForceField | str | Path, tables: bool = True, **options: Any) -> None:
         super().__init__()
         if isinstance(model, ForceField) and options:
             raise TypeError(f"{', '.join(options)} can be set only when the model is given as a path.")
-        model = copy.deepcopy(model) if isinstance(model, ForceField) else load(model, **options)
-        self.model = model.eval().requires_grad_(False)
+        self.model = freeze(model if isinstance(model, ForceField) else load(model, **options), tables)
         self._state: tuple[float, float] | None = None  # charge and spin of the results
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:

@@ -1,13 +1,15 @@
 """The constants that a model takes from its training data rather than learns."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from ase.data import atomic_numbers
 from tqdm import tqdm
 
 from data_lmdb import InputError, Structure, Summary, collate, find_pairs
+from data_lmdb.errors import located
+from data_lmdb.species import number_of
+from range_e3.priors import PriorFit, Priors
 
 NEIGHBOUR_SAMPLE = 200  # structures; the mean only sets a scale
 
@@ -35,17 +37,25 @@ class Calibration:
     relative_to: Sequence[str] = ()
     energy_unit: str | None = None
     length_unit: str | None = None
+    priors: Priors | None = None
+    """Of a model of beads."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.priors, dict):
+            object.__setattr__(self, "priors", Priors.from_json(self.priors))
 
 
 class Survey:
     """One pass over the training data, in memory that does not grow with it."""
 
     def __init__(self, data: Sequence[Structure], check: Callable[[int, Structure], None] | None = None) -> None:
-        self.data, self.summary, self.fit = data, Summary(), _EnergyFit()
+        self.data, self.summary, self.fit, self.priors = data, Summary(), _EnergyFit(), PriorFit()
         for index, structure in enumerate(tqdm(data, desc="Surveying", leave=False, disable=None, delay=2)):
             if check is not None:
                 check(index, structure)
             self.summary.add(structure)
+            with located(f"Structure {index} of the training set"):
+                self.priors.add(index, structure)
             if structure.energy is not None:
                 self.fit.add(structure)
 
@@ -59,7 +69,7 @@ def calibrate(
 ) -> Calibration:
     data, summary = survey.data, survey.summary
     assert summary.atoms_range and summary.charge_range and summary.spin_range
-    elements = sorted(atomic_numbers[symbol] for symbol in summary.elements)
+    elements = sorted(map(number_of, summary.elements))
     if isolated_energies and (missing := sorted(set(elements) - set(isolated_energies))):
         raise InputError(f"Isolated-atom energies are given, but not for atomic numbers {missing}. Give all or none.")
     given = np.array([isolated_energies[z] if isolated_energies else 0.0 for z in elements])
@@ -80,36 +90,40 @@ def calibrate(
         atom_range=tuple(map(int, summary.atoms_range)),
         charge_range=tuple(summary.charge_range),
         spin_range=tuple(summary.spin_range),
+        priors=survey.priors.solve(data, elements, cutoff),
     )
 
 
 class _EnergyFit:
     """Least squares of the energy per atom, streamed through QR: normal equations would cost totals half their digits.
 
-    A row holds the count of each element, then charge, charge², multiplicity - 1, and the energy.
+    A row holds charge, charge², multiplicity - 1 and the energy, then the count of each number up to the largest.
     """
 
-    ELEMENTS = 119
-
     def __init__(self) -> None:
-        self.rows: list[np.ndarray] = [np.zeros(self.ELEMENTS + 4)]
+        self.rows: list[np.ndarray] = [np.zeros(4)]
         self.count = 0
 
     def add(self, structure: Structure) -> None:
-        tail = np.array([structure.charge, structure.charge**2, structure.spin - 1, structure.energy])
-        counts = np.bincount(structure.numbers, minlength=self.ELEMENTS)
-        self.rows.append(np.concatenate([counts, tail]) / len(structure.numbers))
+        head = np.array([structure.charge, structure.charge**2, structure.spin - 1, structure.energy])
+        self.rows.append(np.concatenate([head, np.bincount(structure.numbers)]) / len(structure.numbers))
         self.count += 1
         if len(self.rows) >= 4096:
-            self.rows = list(np.linalg.qr(np.array(self.rows), mode="r"))
+            self.rows = list(np.linalg.qr(self._matrix(), mode="r"))
+
+    def _matrix(self, width: int = 0) -> np.ndarray:
+        matrix = np.zeros((len(self.rows), max(width, *map(len, self.rows))))
+        for padded, row in zip(matrix, self.rows, strict=True):
+            padded[: len(row)] = row
+        return matrix
 
     def solve(
-        self, elements: Iterable[int], given: np.ndarray, states_used: Sequence[bool]
+        self, elements: Sequence[int], given: np.ndarray, states_used: Sequence[bool]
     ) -> tuple[np.ndarray, np.ndarray, float]:
         """Energies of the elements beyond `given`, those of the states, and the RMS of what is left per atom."""
-        rows = np.array(self.rows)
-        counts, states = rows[:, list(elements)], rows[:, self.ELEMENTS : -1] * np.array(states_used)
-        target = rows[:, -1] - counts @ given
+        rows = self._matrix(5 + max(elements))
+        counts, states = rows[:, 4:][:, elements], rows[:, :3] * np.array(states_used)
+        target = rows[:, 3] - counts @ given
         # The minimum-norm solution, with states taking only what composition cannot explain.
         inverse = np.linalg.pinv(counts, rcond=1e-10)
         unexplained = states - counts @ (inverse @ states)

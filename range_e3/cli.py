@@ -6,23 +6,25 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 from jsonargparse import ArgumentParser, Namespace
 
-from data_lmdb import Dataset, InputError, Subset, open_data, prepare, select, summarize
+from data_lmdb import Dataset, InputError, Subset, open_data, prepare, require_new_folder, select, summarize
 from range_e3.attention import analyse_attention
 from range_e3.config import require_range
 from range_e3.demo import run_demo
 from range_e3.evaluation import error_table, evaluate
 from range_e3.force_field import ForceField
 from range_e3.inspection import describe_data, describe_model, model_facts
+from range_e3.interruption import Interrupted
+from range_e3.md import BlownUp, MdConfig, run_md
+from range_e3.md.report import describe_run
 from range_e3.model_file import load
-from range_e3.parsing import Parser, add_read_options, add_run_options, open_for, read_options, run_config
-from range_e3.training import TrainingDiverged, TrainingInterrupted, train
-from range_e3.training.run_folder import require_new_folder
+from range_e3.parsing import Parser, add_read_options, add_run_options, md_config, open_for, read_options, run_config
+from range_e3.training import TrainingDiverged, train
 
 logger = logging.getLogger("range_e3")
 
@@ -116,6 +118,25 @@ def _evaluate(parser: ArgumentParser) -> Callable[[Namespace], None]:
     return run
 
 
+def _md(parser: ArgumentParser) -> Callable[[Namespace], None]:
+    """Run molecular dynamics. The same command again continues it."""
+    parser.add_argument("model", metavar="MODEL", help="a model file or a run folder")
+    parser.add_argument("structure", metavar="STRUCTURE", help="a file or shards to start from")
+    parser.add_argument("--out", required=True, help="a new folder, or that of the same simulation")
+    parser.add_argument("--config", action="config", help="a YAML file of the options below")
+    parser.add_class_arguments(MdConfig)
+    add_read_options(parser, only=("length_unit", "ignore_cell"))
+
+    def run(arguments: Namespace) -> None:
+        reading, config = read_options(arguments), md_config(arguments)
+        if arguments.ignore_cell is None and load(arguments.model).calibration.ignore_cell:
+            logger.info("Reading %s with ignore_cell=True, as in training.", arguments.structure)
+            reading = replace(reading, ignore_cell=True)
+        print(describe_run(run_md(arguments.model, arguments.structure, arguments.out, config, reading)))
+
+    return run
+
+
 def _attention(parser: ArgumentParser) -> Callable[[Namespace], None]:
     """Show what the masters attend to, and how far a model's forces reach."""
     _add_model_and_data(parser)
@@ -164,6 +185,7 @@ _COMMANDS = {
     "inspect": _inspect,
     "train": _train,
     "evaluate": _evaluate,
+    "md": _md,
     "attention": _attention,
 }
 
@@ -176,10 +198,10 @@ def command_line() -> Iterator[None]:
     logger.addHandler(handler)
     try:
         yield
-    except (InputError, TrainingDiverged, OSError) as error:
+    except (InputError, TrainingDiverged, BlownUp, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(1) from None
-    except TrainingInterrupted as stop:
+    except Interrupted as stop:
         raise SystemExit(stop.exit_status) from None
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

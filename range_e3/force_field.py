@@ -6,16 +6,17 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from ase.data import chemical_symbols
 from torch import Tensor, nn
 
 from backbones import Backbone, Edges
 from backbones.kernels.geometry import envelope
 from data_lmdb import Batch, InputError, Structure, check_neighbours, find_pairs
 from data_lmdb.errors import located
+from data_lmdb.species import symbol_of
 from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
 from range_e3.long_range import LongRange
+from range_e3.priors import prior_energy
 from range_e3.zbl import zbl_energy
 
 
@@ -34,6 +35,7 @@ class ForceField(nn.Module):
         super().__init__()
         self.config, self.calibration = config, calibration
         self.backbone, self.long_range = backbone, long_range
+        self.tabulated = False  # by `freeze`
 
     @property
     def dtype(self) -> torch.dtype:
@@ -84,6 +86,8 @@ class ForceField(nn.Module):
         self._check_elements(structure.numbers.tolist(), source)
         with located(source):
             check_neighbours(structure, self.config.cutoff)
+            if self.calibration.priors is not None:
+                self.calibration.priors.match(structure.numbers.tolist())
         if len(structure.numbers) == 1 and not structure.pbc.any() and self.calibration.binding_energies is not None:
             return  # an isolated atom, whose energy is given
         for name, value, default, used, trained in (
@@ -102,7 +106,7 @@ class ForceField(nn.Module):
 
     def _check_elements(self, numbers: Iterable[int], source: str) -> None:
         if unknown := sorted(set(numbers) - set(self.calibration.elements)):
-            found, known = (", ".join(chemical_symbols[z] for z in zs) for zs in (unknown, self.calibration.elements))
+            found, known = (", ".join(map(symbol_of, zs)) for zs in (unknown, self.calibration.elements))
             raise InputError(
                 f"{source} contains {found}, but this model knows {known} only. Train on data that includes {found}."
             )
@@ -116,10 +120,7 @@ class ForceField(nn.Module):
     def _edges(self, batch: Batch) -> Edges:
         pairs = find_pairs(batch, self.config.cutoff) if batch.pairs is None else batch.pairs
         # Differences are taken in float64, so a float32 model loses nothing far from the origin.
-        vectors = batch.positions.index_select(0, pairs.second) - batch.positions.index_select(0, pairs.first)
-        if batch.pbc.any():
-            vectors = vectors + (pairs.shift[:, :, None] * batch.cell[batch.structure[pairs.first]]).sum(1)
-        return Edges(pairs.first, pairs.second, vectors.to(self.dtype))
+        return Edges(pairs.first, pairs.second, pairs.vectors(batch).to(self.dtype))
 
     def _total(self, batch: Batch, species: Tensor, edges: Edges, learned: Tensor) -> Tensor:
         """Add the fitted and the fixed terms to the network's energies [atoms], in float64."""
@@ -131,6 +132,8 @@ class ForceField(nn.Module):
             atomic = (atomic + atomic.new_tensor(calibration.binding_energies)[species]) * self._bound(edges, species)
         if self.config.zbl:
             atomic = atomic + zbl_energy(batch.numbers, edges, self.config.cutoff)
+        if calibration.priors is not None:
+            atomic = atomic + prior_energy(calibration.priors, batch, species, edges, self.config.cutoff)
         atomic = atomic + atomic.new_tensor(calibration.reference_energies)[species]
         return atomic.new_zeros(len(batch)).index_add(0, batch.structure, atomic)
 

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from ase.data import chemical_symbols
-
 from data_lmdb import Summary
+from data_lmdb.species import symbol_of
 from range_e3.force_field import ForceField
 from range_e3.tables import printable
 
@@ -35,7 +34,7 @@ def model_facts(model: ForceField) -> dict[str, Any]:
 
 
 def describe_model(facts: Mapping[str, Any]) -> str:
-    elements = ", ".join(chemical_symbols[number] for number in facts["calibration"]["elements"])
+    elements = ", ".join(symbol_of(number) for number in facts["calibration"]["elements"])
     return _lines({"elements": elements, "parameters": facts["parameters"], **facts["config"]})
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,8 @@ def save(model: ForceField, path: str | Path) -> None:
 
 def save_with_extras(model: ForceField, path: str | Path, tensors: Mapping[str, Tensor], values: Any) -> None:
     """A model file that also carries other tensors and JSON values, which `load` passes over."""
+    if model.tabulated:
+        raise InputError("A frozen model has tables in place of its radial networks. Save the model that it came from.")
     header = {
         "format_version": FORMAT_VERSION,
         "dtype": str(model.dtype).removeprefix("torch."),
@@ -61,7 +63,10 @@ def load_with_extras(
     newer = "it was written by a newer range-e3. Upgrade to open it."
     if header["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path} has format version {header['format_version']}, not {FORMAT_VERSION}: {newer}")
-    if unknown := sorted(set(header["config"]) - set(asdict(ModelConfig()))):
+    if unknown := sorted(
+        set(header["config"]) - set(asdict(ModelConfig()))
+        | set(header["calibration"]) - {field.name for field in fields(Calibration)}
+    ):
         raise InputError(f"{path} has the unknown options {', '.join(unknown)}: {newer}")
     config, calibration = ModelConfig(**header["config"]), Calibration(**header["calibration"])
     model = assemble(config, calibration, dtype or header["dtype"], fused=fused)

@@ -12,12 +12,15 @@ from jsonargparse import ArgumentParser, Namespace, set_parsing_settings
 from data_lmdb import InputError, ReadOptions, Structure, open_data
 from range_e3.config import ModelConfig
 from range_e3.force_field import ForceField
+from range_e3.md import MdConfig, Observables
 from range_e3.model_file import load
 from range_e3.training import DataConfig, RunConfig, TrainConfig
 from range_e3.training.run_folder import RunFolder
 from range_e3.warm_start import inherited_options
 
-_OPTIONS = [option for section in (DataConfig, ModelConfig, TrainConfig) for option in fields(section)]
+_OPTIONS = [
+    option for section in (DataConfig, ModelConfig, TrainConfig, MdConfig, Observables) for option in fields(section)
+]
 _SWITCHES = {option.name for option in _OPTIONS if option.type in (bool, bool | None)}
 _LISTS = {option.name for option in _OPTIONS if "tuple" in str(option.type)} | {"seeds", "gaps"}
 
@@ -76,7 +79,7 @@ class Parser(ArgumentParser):
         raise InputError(f"{message}\n`{self.prog} --help` lists the options.")
 
 
-def add_read_options(parser: ArgumentParser) -> None:
+def add_read_options(parser: ArgumentParser, only: Sequence[str] = ()) -> None:
     """As flags that are None unless given."""
     described = Parser()
     described.add_class_arguments(ReadOptions)
@@ -85,12 +88,12 @@ def add_read_options(parser: ArgumentParser) -> None:
         "ignore_cell": {"type": bool | None, "metavar": "[true|false]"},
         "relative_to": {"type": tuple[str, ...] | None, "metavar": "[KEY,...]"},
     }
-    for name in (field.name for field in fields(ReadOptions)):
+    for name in only or [field.name for field in fields(ReadOptions)]:
         parser.add_argument(f"--{name.replace('_', '-')}", help=helps[name], **special.get(name, {}))
 
 
 def read_options(arguments: Namespace) -> ReadOptions:
-    given = {field.name: arguments[field.name] for field in fields(ReadOptions)}
+    given = {field.name: arguments.get(field.name) for field in fields(ReadOptions)}
     return ReadOptions(**{name: value for name, value in given.items() if value is not None})
 
 
@@ -113,6 +116,11 @@ def open_for(model: ForceField, path: str, arguments: Namespace, require_labels:
 def add_run_options(parser: ArgumentParser) -> None:
     parser.add_argument("--config", action="config", help="a YAML file of the options below")
     parser.add_class_arguments(RunConfig)
+
+
+def md_config(arguments: Namespace) -> MdConfig:
+    options = {field.name: arguments[field.name] for field in fields(MdConfig)}
+    return MdConfig(**options | {"observe": Observables(**arguments.observe.as_dict())})
 
 
 def run_config(arguments: Namespace) -> RunConfig:

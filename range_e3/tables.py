@@ -1,7 +1,10 @@
 """Tables for people. Names in them come from users' files, and stay plain text."""
 
+import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 
 def printable(text: str) -> str:
@@ -51,3 +54,8 @@ def latex_table(rows: Sequence[Sequence[str]]) -> str:
 def spreadsheet_text(text: str) -> str:
     """With a leading quote where a spreadsheet would see a formula."""
     return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([header, *rows])

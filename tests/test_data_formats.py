@@ -204,7 +204,9 @@ def test_an_outcar(tmp_path):
         ("a.traj", b"", "is empty"),
         ("a.hdf5", b"<html>", "cannot be read"),
         ("a.hdf5.xz", lzma.compress(b""), "Unpack it first"),
-        ("a.pdb", b"ATOM      1 CA   MET     1      38.296  20.158  39.260  1.00  0.00\n", "line 1 .*calcium"),
+        ("a.pdb", b"ATOM      1 CA   LIG     1      38.296  20.158  39.260  1.00  0.00\n", "line 1: .*unclear"),
+        ("a.pdb", b"ATOM      1 CA   MET     1      38.296  20.158  39.2", "line 1: .*cut short"),
+        ("a.npy", b"", "bead file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -19,6 +19,7 @@ from backbones.kernels.activations import GateFormula, Silu
 from backbones.kernels.contraction import SymmetricContraction, independent_products
 from backbones.kernels.convolution import Convolution, convolution_paths
 from backbones.kernels.geometry import PairGeometry
+from backbones.kernels.pairs import PairInputs
 
 BACK_ENDS = pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
 
@@ -99,7 +100,8 @@ def test_convolution_matches_e3nn(float64_default, fused, sources, degree, chann
         ]
 
     def ours(radial, edge, *features):
-        return convolution(dict(zip(sources, features, strict=True)), radial, edge, first, second).values()
+        pairs = PairInputs(first, second, edge, radial)
+        return convolution(dict(zip(sources, features, strict=True)), torch.nn.Identity(), pairs).values()
 
     inputs = [torch.randn(pairs, len(paths) * channels), torch.randn(pairs, harmonics.dim)]
     assert_same_to_second_order(ours, oracle, inputs + [torch.randn(atoms, ir.dim, channels) for ir in sources], dtype)
@@ -219,7 +221,8 @@ def convolve():
     inputs = [torch.randn(3001, 32 * len(paths)), torch.randn(3001, 16), torch.randn(50, 1, 32), torch.randn(50, 3, 32)]
 
     def function(radial, edge, *features, second=second):
-        return convolution(dict(zip(natural_irreps(1), features, strict=True)), radial, edge, first, second).values()
+        pairs = PairInputs(first, second, edge, radial)
+        return convolution(dict(zip(natural_irreps(1), features, strict=True)), torch.nn.Identity(), pairs).values()
 
     return function, inputs
 

@@ -217,7 +217,7 @@ def test_only_the_same_run_may_use_a_folder(run, recipe, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Trainer, "step", intrude)
     table = run(*words)[1]
-    assert "Another process is training" in inside[1]
+    assert "Another process is running" in inside[1]
 
     before = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in (tmp_path / "run").iterdir()}
     assert run(*words, "--train.workers", 1)[:2] == (0, table)

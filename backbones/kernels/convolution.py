@@ -8,10 +8,7 @@ from e3nn.o3 import Irrep
 from torch import Tensor, nn
 
 from backbones.kernels.formula import Block, Rows
-from backbones.kernels.kernel import Kernel
-
-FIRST, SECOND = 0, 1
-BOTH_WAYS = ((FIRST, SECOND, 1), (SECOND, FIRST, -1))  # sender, receiver, and the sign of the vector between them
+from backbones.kernels.pairs import BOTH_WAYS, PairInputs, PairKernel
 
 
 class Path(NamedTuple):
@@ -63,17 +60,16 @@ class Convolution(nn.Module):
         targets = tuple(sorted({path.target for path in paths}))
         self.radial_weights = len(paths) * channels
         self.output_channels = {irrep: channels * sum(path.target == irrep for path in paths) for irrep in targets}
-        self.kernel = Kernel(ConvolutionFormula(paths, self.sources, targets, (harmonics_degree + 1) ** 2), channels)
+        formula = ConvolutionFormula(paths, self.sources, targets, (harmonics_degree + 1) ** 2)
+        self.kernel = PairKernel(formula, channels, len(self.sources))
 
     def forward(
         self,
         features: dict[Irrep, Tensor],  # each [atoms, 2 l + 1, channels]
-        radial: Tensor,  # [pairs, paths × channels]
-        harmonics: Tensor,  # [pairs, (harmonics_degree + 1)²], of the vector from first to second
-        first: Tensor,  # [pairs]
-        second: Tensor,  # [pairs]
+        radial: nn.Module,  # from the radial basis to [pairs, paths × channels]
+        pairs: PairInputs,
     ) -> dict[Irrep, Tensor]:  # each [atoms, 2 l + 1, paths to this irrep × channels]
         sources = [features[irrep] for irrep in self.sources]
         shapes = [(len(sources[0]), irrep.dim, channels) for irrep, channels in self.output_channels.items()]
-        sums = self.kernel([radial, harmonics, *sources], shapes, [first, second])
+        sums = self.kernel(radial, pairs, sources, shapes)
         return dict(zip(self.output_channels, sums, strict=True))

@@ -1,5 +1,6 @@
-"""What a network sees of a pair: spherical harmonics of its direction, a radial basis of its length."""
+"""What a network sees of a pair: spherical harmonics of its direction, and a radial basis of its length."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from math import comb, exp, pi, sqrt
 from typing import Literal
@@ -31,60 +32,74 @@ def solid_harmonics(rows: Rows, vector: Block, degree: int) -> list[Block]:
 
 
 @dataclass(frozen=True)
-class PairGeometry:
+class Geometry(ABC):
     """Vectors in units of the cutoff [pairs, 3] → harmonics [pairs, (degree + 1)²], radial basis [pairs, functions].
 
-    The radial basis is envelope(u) sin(n π u) / u, for n = 1 to `functions`.
+    One of the two carries the factor that falls to zero at the cutoff.
     """
 
     degree: int
     functions: int
-    envelope_power: int
 
     def __call__(self, rows: Rows) -> None:
-        length, inverse, harmonics = _polar(rows, self.degree)
-        rows.add(0, rows.stack(harmonics))
-        damping = envelope(rows.apply("relu", 1 - length), self.envelope_power) * inverse
-        rows.add(1, _sines(rows, length, damping, self.functions))
+        vector = rows.read(0, (3,))
+        squared = (vector * vector).sum(0)
+        inverse = rows.apply("rsqrt", squared)
+        length = squared * inverse
+        inside = rows.apply("relu", 1 - length)
+        harmonics = [component for block in solid_harmonics(rows, vector * inverse, self.degree) for component in block]
+        factor = self.harmonics_factor(rows, inside)
+        rows.add(0, rows.stack([component * factor for component in (length * 0 + 1, *harmonics)]))
+        rows.add(1, self.basis(rows, length, inverse, self.basis_factor(inside)))
+
+    def harmonics_factor(self, rows: Rows, inside: Block) -> Block:
+        return 1
+
+    def basis_factor(self, inside: Block) -> Block:
+        return 1
+
+    @abstractmethod
+    def basis(self, rows: Rows, length: Block, inverse: Block, factor: Block) -> Block: ...
 
 
 @dataclass(frozen=True)
-class CosineGeometry:
-    """Like `PairGeometry`, but the harmonics carry the cutoff (1 + cos π u) / 2, and the radial basis has none.
+class PairGeometry(Geometry):
+    """The radial basis is envelope(u) sin(n π u) / u, for n = 1 to `functions`."""
+
+    envelope_power: int
+
+    def basis_factor(self, inside: Block) -> Block:
+        return envelope(inside, self.envelope_power)
+
+    def basis(self, rows: Rows, length: Block, inverse: Block, factor: Block) -> Block:
+        return _sines(rows, length, factor * inverse, self.functions)
+
+
+@dataclass(frozen=True)
+class CosineGeometry(Geometry):
+    """The harmonics carry the cutoff function (1 + cos π u) / 2.
 
     Bases: sin(n π u) / u; Gaussians of u, as wide as their spacing; or Gaussians of exp(-r), which need `cutoff` in Å.
     """
 
-    degree: int
-    functions: int
-    basis: Literal["bessel", "gaussian", "exponential"]
+    kind: Literal["bessel", "gaussian", "exponential"]
     cutoff: float = 1.0
 
-    def __call__(self, rows: Rows) -> None:
-        length, inverse, harmonics = _polar(rows, self.degree)
-        root = rows.apply("sin", rows.apply("relu", 1 - length) * (pi / 2))
-        rows.add(0, rows.stack([component * (root * root) for component in harmonics]))
-        if self.basis == "bessel":
-            return rows.add(1, _sines(rows, length, inverse, self.functions))
-        if self.basis == "gaussian":
-            offsets = [length * max(self.functions - 1, 1) - n for n in range(self.functions)]
-            exponent = -0.5
+    def harmonics_factor(self, rows: Rows, inside: Block) -> Block:
+        root = rows.apply("sin", inside * (pi / 2))
+        return root * root
+
+    def basis(self, rows: Rows, length: Block, inverse: Block, factor: Block) -> Block:
+        if self.kind == "bessel":
+            return _sines(rows, length, inverse, self.functions)
+        if self.kind == "gaussian":
+            offsets, exponent = [length * max(self.functions - 1, 1) - n for n in range(self.functions)], -0.5
         else:
             decayed, end = rows.apply("exp", length * -self.cutoff), exp(-self.cutoff)
             offsets = [decayed - centre for centre in np.linspace(end, 1, self.functions).tolist()]
             exponent = -((2 * (1 - end) / self.functions) ** -2)
         stacked = rows.stack(offsets)
-        rows.add(1, rows.apply("exp", stacked * stacked * exponent))
-
-
-def _polar(rows: Rows, degree: int) -> tuple[Block, Block, list[Block]]:
-    """The length of the vector in input 0, its inverse, and the components of its spherical harmonics."""
-    vector = rows.read(0, (3,))
-    squared = (vector * vector).sum(0)
-    inverse = rows.apply("rsqrt", squared)
-    length = squared * inverse
-    harmonics = [component for block in solid_harmonics(rows, vector * inverse, degree) for component in block]
-    return length, inverse, [length * 0 + 1, *harmonics]
+        return rows.apply("exp", stacked * stacked * exponent)
 
 
 def _sines(rows: Rows, length: Block, factor: Block, count: int) -> Block:

@@ -17,14 +17,18 @@ class Kernel(nn.Module):
         self.formula, self.channels = formula, channels
         self.fused = True
 
+    def is_fused(self, operand: Tensor) -> bool:
+        return (
+            self.fused and operand.is_cpu and operand.dtype in (torch.float32, torch.float64) and bool(find_compiler())
+        )
+
     def forward(
         self,
         inputs: Sequence[Tensor],
         shapes: Sequence[Sequence[int]],  # of the outputs
         indices: Sequence[Tensor] = (),  # each [rows]; without any, the first input has the loop's rows
     ) -> Sequence[Tensor]:
-        first = inputs[0]
-        if self.fused and first.is_cpu and first.dtype in (torch.float32, torch.float64) and find_compiler():
+        if self.is_fused(inputs[0]):
             return run_fused(self.formula, self.channels, inputs, shapes, indices)
         rows = TorchRows(inputs, shapes, indices, self.channels)
         self.formula(rows)

@@ -11,8 +11,7 @@ import numpy as np
 from ase import Atoms
 
 from data_lmdb.errors import InputError
-from data_lmdb.readers.frame import Frame
-from data_lmdb.readers.text import open_text
+from data_lmdb.readers.frame import Frame, columns_of
 
 _ROWS_PER_QUERY = 256  # ASE holds all rows of a query in memory
 
@@ -36,8 +35,6 @@ def read_frames(path: Path, kind: str) -> Iterator[Frame]:
 def _images(path: Path, kind: str) -> Iterator[Atoms]:
     if (kind, path.suffix) in (("db", ".db"), ("json", ".json")):  # ase.io would drop the keys of their rows
         return _rows(path)
-    if kind == "proteindatabank":
-        _check_element_column(path)
     return ase.io.iread(path, ":", kind, parallel=False, do_not_split_by_at_sign=True)
 
 
@@ -54,18 +51,8 @@ def _rows(path: Path) -> Iterator[Atoms]:
         last = rows[-1].id
 
 
-def _check_element_column(path: Path) -> None:
-    with open_text(path) as file:
-        for number, line in enumerate(file, start=1):
-            if line.startswith(("ATOM", "HETATM")) and not line[76:78].strip():
-                raise InputError(
-                    f"line {number} has no element in columns 77 and 78, so a carbon named CA would become calcium. "
-                    "Add the elements."
-                )
-
-
 def _frame(place: str, atoms: Atoms) -> Frame:
-    info, arrays = {}, dict(atoms.arrays)
+    info, arrays = {}, columns_of(atoms)
     # The calculator's own results, because get_forces() zeroes the force on a fixed atom.
     results = atoms.calc.results if atoms.calc else {}
     for key in {"energy", "forces", "stress"} & results.keys():

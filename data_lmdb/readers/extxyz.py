@@ -12,7 +12,7 @@ from ase.io.extxyz import key_val_str_to_dict, read_xyz
 
 from data_lmdb.checks import check_atom_count
 from data_lmdb.errors import InputError, located
-from data_lmdb.readers.frame import Frame
+from data_lmdb.readers.frame import Frame, columns_of
 from data_lmdb.readers.text import FrameText, open_text
 
 _GEOMETRY_KEYS = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
@@ -70,7 +70,7 @@ def _parse_frame(cut: FrameText) -> Frame:
     except (ValueError, TypeError, AttributeError, OverflowError, OSError) as error:
         raise InputError(f"it is not valid extended xyz ({error}). Correct or remove this structure.") from None
     # The calculator's own results, because get_forces() zeroes the force on a fixed atom.
-    arrays = {**atoms.arrays, **(atoms.calc.results if atoms.calc else {})}
+    arrays = {**columns_of(atoms), **(atoms.calc.results if atoms.calc else {})}
     return Frame(
         place=cut.place,
         numbers=arrays.pop("numbers"),

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from data_lmdb.adjust import adjust
 from data_lmdb.checks import check_geometry, check_values
 from data_lmdb.errors import InputError, located
@@ -74,6 +76,22 @@ def read_chunks(
         total.check_named_keys(among=LABELS)
 
 
+def read_with_columns(path: Path, options: ReadOptions) -> Iterator[tuple[Structure, dict[str, np.ndarray]]]:
+    """Each structure with the file's other per-atom values, such as masses and momenta, as they are stored."""
+    for item in read_frames(path):
+        frame = item if isinstance(item, Frame) else item.parse()
+        with located(frame.place):
+            structure = _checked(frame, options)
+        yield structure, frame.arrays
+
+
+def _checked(frame: Frame, options: ReadOptions) -> Structure:
+    structure = adjust(to_structure(frame, options), options)
+    check_values(structure)
+    check_geometry(structure)
+    return structure
+
+
 def _chunks(sources: Iterable[Source]) -> Iterator[_Chunk]:
     for source in sources:
         chunk, atoms = _Chunk(source, 0), 0
@@ -99,9 +117,7 @@ def _convert(
         frame = item if isinstance(item, Frame) else item.parse()
         with located(frame.place):
             census.add(frame, require_labels)
-            structure = adjust(to_structure(frame, options), options)
-            check_values(structure)
-            check_geometry(structure)
+            structure = _checked(frame, options)
             if chunk.source.splitter:
                 structure.metadata["split"] = chunk.source.splitter(index, structure)
         structures.append(structure)

@@ -10,13 +10,14 @@ from pathlib import Path
 from ase.io.formats import UnknownFileTypeError, filetype, get_compression, ioformats
 
 from data_lmdb.errors import InputError
-from data_lmdb.readers import ase_formats, extxyz, hdf5, npz, runner
+from data_lmdb.readers import ase_formats, beads, extxyz, hdf5, npz, pdb, runner
 from data_lmdb.readers.frame import Frame
 from data_lmdb.readers.text import FrameText
 
 Reader = Callable[[Path], Iterator[Frame | FrameText]]
 
 _TEXT: dict[str, Reader] = {".xyz": extxyz.cut_frames, ".extxyz": extxyz.cut_frames, ".data": runner.cut_frames}
+_TEXT |= {".pdb": pdb.read_frames, ".yaml": beads.read_frames, ".yml": beads.read_frames}
 _BINARY: dict[str, Reader] = {".npz": npz.read_frames, ".hdf5": hdf5.read_frames, ".h5": hdf5.read_frames}
 
 
@@ -35,6 +36,8 @@ def find_reader(path: Path) -> Reader:
     ending = Path(name).suffix.lower()
     if compression and ending in (*_BINARY, ".db"):
         raise InputError(f"{path} is compressed, but {ending} files are not read from start to end. Unpack it first.")
+    if ending == ".npy":
+        raise InputError(f"{path} is a bare array. Name it in a bead file (.yaml), with its types and units.")
     if reader := (_TEXT | _BINARY).get(ending):
         return reader
     with _reading(path):
@@ -44,6 +47,8 @@ def find_reader(path: Path) -> Reader:
             kind = ""
     if kind in ("xyz", "extxyz"):
         return extxyz.cut_frames
+    if kind == "proteindatabank":
+        return pdb.read_frames
     if kind not in ioformats or not ioformats[kind].can_read:
         raise InputError(
             f"{path} has no known ending, or is empty. Expected .xyz, .extxyz, .npz, .hdf5, .h5, .data (RuNNer) or a "

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from ase import Atoms
+from ase.constraints import FixAtoms, FixCartesian
 
 from data_lmdb import spellings
 
@@ -21,6 +23,15 @@ class Frame:
     length_unit: str
     energy_spellings: tuple[str, ...] = spellings.ENERGY
     forces_spellings: tuple[str, ...] = spellings.FORCES
+
+
+def columns_of(atoms: Atoms) -> dict[str, np.ndarray]:
+    """Its arrays, and `move_mask` [atoms, 3] if some coordinates are fixed."""
+    mobile = np.ones((len(atoms), 3), dtype=bool)
+    for rule in atoms.constraints:
+        if isinstance(rule, FixAtoms | FixCartesian):
+            mobile[rule.index] &= ~getattr(rule, "mask", np.True_)
+    return dict(atoms.arrays) | ({} if mobile.all() else {"move_mask": mobile})
 
 
 def plain(value: np.ndarray) -> Any:

@@ -13,6 +13,7 @@ from data_lmdb.adjust import SOURCE_UNIT
 from data_lmdb.errors import InputError
 from data_lmdb.options import ReadOptions
 from data_lmdb.readers.frame import Frame
+from data_lmdb.species import numbers_of
 from data_lmdb.spellings import agreed_value, as_number, as_numbers, charge_and_spin, matching_keys
 from data_lmdb.structure import Metadata, Structure
 from data_lmdb.units import energy_factor, length_factor
@@ -79,7 +80,7 @@ def to_structure(frame: Frame, options: ReadOptions) -> Structure:
     if frame.numbers.dtype.kind == "f" and not (np.isfinite(frame.numbers).all() and (frame.numbers % 1 == 0).all()):
         raise InputError("its atomic numbers are not whole numbers. Check which array holds them.")
     return Structure(
-        numbers=frame.numbers,
+        numbers=numbers_of(frame.numbers, frame.arrays),
         positions=np.ascontiguousarray(frame.positions, dtype=np.float64) * to_angstrom,
         cell=np.ascontiguousarray(frame.cell, dtype=np.float64) * to_angstrom,
         pbc=frame.pbc,

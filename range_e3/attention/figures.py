@@ -10,6 +10,7 @@ from ase.data import covalent_radii
 from scipy.spatial import KDTree
 
 from data_lmdb import Structure
+from data_lmdb.species import is_bead
 from range_e3.plots import new_figure
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def plot_on_atoms(structure: Structure, vectors: np.ndarray, layers: Sequence[in
     """`vectors` [blocks, heads, atoms] as colours, on the plane of the structure's two longest axes."""
     centred = structure.positions - structure.positions.mean(0)
     depth, y, x = (centred @ np.linalg.eigh(centred.T @ centred)[1]).T
-    radii, order = covalent_radii[structure.numbers], np.argsort(depth)
+    radii, order = covalent_radii[np.where(is_bead(structure.numbers), 6, structure.numbers)], np.argsort(depth)
     close = KDTree(centred).query_pairs(2.4 * radii.max(), output_type="ndarray")
     bonds = close[np.linalg.norm(centred[close[:, 0]] - centred[close[:, 1]], axis=1) < 1.2 * radii[close].sum(1)]
     gaps = np.full((len(bonds), 1), np.nan)

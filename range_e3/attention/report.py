@@ -1,22 +1,20 @@
 """Run the whole analysis, and write its files."""
 
-import csv
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import ase.io
 import numpy as np
-from ase import Atoms
 from tqdm import tqdm
 
 from data_lmdb import Structure
+from data_lmdb.species import new_atoms
 from range_e3.attention import figures
 from range_e3.attention.response import binned, force_response
 from range_e3.attention.weights import STEPS, attention_weights, decompose, gate_curve
 from range_e3.force_field import ForceField
-from range_e3.tables import text_table
+from range_e3.tables import text_table, write_csv
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +29,7 @@ def analyse_attention(model: ForceField, structures: Mapping[int, Structure], ou
         logger.info("This model has no masters, so only its force response is measured.")
     if (curve := gate_curve(model)) is not None:
         header = ["atoms", *(f"master_{master}" for master in range(model.config.masters))]
-        _write_csv(out / "gate.csv", header, ([size, *gate] for size, gate in zip(*curve, strict=True)))
+        write_csv(out / "gate.csv", header, ([size, *gate] for size, gate in zip(*curve, strict=True)))
         figures.plot_gate(*curve).savefig(out / "gate.png")
     if probes:
         tables.append(_response(model, structures.values(), out, probes))
@@ -43,7 +41,9 @@ def _weights(model: ForceField, structures: Mapping[int, Structure], out: Path) 
     arrays, frames, rows = {"layers": np.array(layers)}, [], []
     values: dict[str, list[np.ndarray]] = {step: [] for step in STEPS}
     for index, structure in structures.items():
-        frames.append(Atoms(structure.numbers, structure.positions, cell=structure.cell, pbc=structure.pbc))
+        frames.append(
+            new_atoms(structure.numbers, positions=structure.positions, cell=structure.cell, pbc=structure.pbc)
+        )
         frames[-1].info["index"] = index
         for step, weights in attention_weights(model, structure).items():
             arrays[f"{step}_{index}"] = weights
@@ -58,7 +58,7 @@ def _weights(model: ForceField, structures: Mapping[int, Structure], out: Path) 
     np.savez_compressed(out / "weights.npz", allow_pickle=False, **arrays)
     ase.io.write(out / "leading_vectors.xyz", frames)
     header = ["structure", "step", "layer", "head", *(f"sigma_{rank + 1}" for rank in range(masters))]
-    _write_csv(out / "singular_values.csv", header, rows)
+    write_csv(out / "singular_values.csv", header, rows)
     stacked = {step: np.array(found) for step, found in values.items()}
     figures.plot_singular_values(stacked, layers).savefig(out / "singular_values.png")
     table = [["share of the leading singular value", *(f"head {head}" for head in range(model.config.heads))]]
@@ -75,11 +75,6 @@ def _response(model: ForceField, structures: Iterable[Structure], out: Path, pro
         out / "response.png"
     )
     shells = binned(distances, norms)
-    _write_csv(out / "response.csv", ["from_angstrom", "pairs", "rms", "largest"], shells)
+    write_csv(out / "response.csv", ["from_angstrom", "pairs", "rms", "largest"], shells)
     rows = [[f"{inner} to {inner + 1}", str(pairs), f"{rms:.1e}", f"{top:.1e}"] for inner, pairs, rms, top in shells]
     return text_table([["distance (Å)", "pairs", "RMS response (eV/Å²)", "largest"], *rows])
-
-
-def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([header, *rows])

@@ -6,13 +6,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from data_lmdb import open_data
+from data_lmdb import open_data, require_new_folder
 from range_e3.config import ModelConfig
 from range_e3.evaluation import error_table
 from range_e3.evaluation.scans import plot_scans
 from range_e3.model_file import load
 from range_e3.training import DataConfig, RunConfig, TrainConfig, train
-from range_e3.training.run_folder import require_new_folder
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from backbones.kernels.geometry import envelope
 from data_lmdb import Batch, find_pairs
+from range_e3.lattice import Lattice
 from range_e3.long_range.encoding import structure_mean
-from range_e3.long_range.lattice import Lattice
 
 WINDOWS = 6
 REACH = 3.0  # largest |k| L / 2π: about 57 pairs of ±k, whatever the size and shape of a bulk cell

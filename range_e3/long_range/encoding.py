@@ -5,7 +5,7 @@ from torch import Tensor
 
 from data_lmdb import Batch
 from range_e3.config import ModelConfig
-from range_e3.long_range.lattice import Lattice
+from range_e3.lattice import Lattice
 
 GAUSSIANS = 10
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from data_lmdb import Batch
+from range_e3.lattice import Lattice
 from range_e3.long_range.encoding import centroid_offsets, structure_mean
-from range_e3.long_range.lattice import Lattice
 
 DEGENERATE = 1e-8  # Å²; variances that are closer count as equal
 

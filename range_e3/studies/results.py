@@ -1,6 +1,5 @@
 """A study's results over its seeds, as tables and a plot."""
 
-import csv
 import json
 import statistics
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import Any
 from data_lmdb import InputError
 from range_e3.plots import new_figure
 from range_e3.studies.grid import Cell
-from range_e3.tables import latex_table, markdown_table, printable, spreadsheet_text, text_table
+from range_e3.tables import latex_table, markdown_table, printable, spreadsheet_text, text_table, write_csv
 
 SHOWN = {"energy_rmse_per_atom": "energy RMSE (meV/atom)", "forces_rmse": "force RMSE (meV/Å)"}
 SHOWN |= {"stress_rmse": "stress RMSE (meV/Å³)"}
@@ -109,13 +108,11 @@ def plus_minus(mean: float | None, spread: float | None) -> str:
 
 
 def _write_csv(results: Sequence[VariantResult], metrics: Sequence[Metric], path: Path) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        names = [f"{split}_{key}_{part}_meV" for split, key in metrics for part in ("mean", "spread")]
-        writer.writerow(["variant", *(name.replace(" ", "_") for name in results[0].facts()), *names])
-        for result in results:
-            numbers = [number for metric in metrics for number in mean_and_spread(result.values(metric))]
-            writer.writerow([spreadsheet_text(result.name), *result.facts().values(), *numbers])
+    names, rows = [f"{split}_{key}_{part}_meV" for split, key in metrics for part in ("mean", "spread")], []
+    for result in results:
+        numbers = [number for metric in metrics for number in mean_and_spread(result.values(metric))]
+        rows.append([spreadsheet_text(result.name), *result.facts().values(), *numbers])
+    write_csv(path, ["variant", *(name.replace(" ", "_") for name in results[0].facts()), *names], rows)
 
 
 def _plot(results: Sequence[VariantResult], metrics: Sequence[Metric], path: Path) -> None:

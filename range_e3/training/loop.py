@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 import torch
 
 from range_e3.evaluation import measure
+from range_e3.interruption import Interrupted, noting_signals
 from range_e3.model_file import save, save_with_extras
 from range_e3.training.feed import Feed
-from range_e3.training.interruption import TrainingInterrupted, noting_signals
 from range_e3.training.loss import root, squared_loss
 from range_e3.training.monitoring import Monitor
 from range_e3.training.run_folder import RunFolder
@@ -91,7 +91,7 @@ class Loop:
         number = torch.tensor(max(self.signals, default=0), device=self.trainer.model.device)
         if stop := int(self.trainer.ranks.largest(number)):
             self.checkpoint()
-            logger.info("%s", interruption := TrainingInterrupted(stop, self.trainer.steps))
+            logger.info("%s", interruption := Interrupted(stop, self.trainer.steps))
             self.trainer.ranks.gather(None)  # torchrun ends every rank once one has left, so wait for the leader
             raise interruption
 

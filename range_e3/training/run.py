@@ -14,7 +14,7 @@ from range_e3.evaluation import measure
 from range_e3.force_field import ForceField
 from range_e3.model_file import load, load_with_extras
 from range_e3.ranks import Ranks, join_ranks
-from range_e3.saving import write_whole
+from range_e3.saving import claim, write_whole
 from range_e3.training.config import RunConfig
 from range_e3.training.feed import Feed
 from range_e3.training.first_model import first_model
@@ -43,7 +43,7 @@ def train(config: RunConfig) -> dict[str, Any]:
             return json.loads(folder.summary.read_text(encoding="utf-8"))
 
         def take_folder() -> None:
-            folder.claim(stack)
+            claim(folder.metrics, stack)
             if folder.version() != version:
                 raise InputError(f"Another process has trained in {folder.path} meanwhile. Run the command again.")
             if not resumed:

@@ -1,10 +1,8 @@
 """The files of one training run. Only the leading rank writes them."""
 
-import fcntl
 import io
 import json
 import re
-from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from data_lmdb import InputError
+from data_lmdb import InputError, require_new_folder
 from range_e3.config import ModelConfig
 from range_e3.saving import write_whole
 from range_e3.training.config import RunConfig
@@ -24,13 +22,6 @@ FREE_OPTIONS = {
     "data": {"train", "valid", "test", "isolated_atoms", "train_indices", "valid_indices", "test_indices"},
 }
 _STARTING_FILES = re.compile(r"(metrics.jsonl|config.yaml|\w+_indices.npy|last.safetensors|tensorboard)|.*\.partial")
-
-
-def require_new_folder(path: str | Path) -> Path:
-    path = Path(path)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} exists and is not an empty folder. Remove it, or choose another --out.")
-    return path
 
 
 class RunFolder:
@@ -76,16 +67,6 @@ class RunFolder:
     def version(self) -> tuple[int | None, bool]:
         """When the checkpoint was written, if there is one, and whether the run is finished."""
         return self.checkpoint.stat().st_mtime_ns if self.checkpoint.exists() else None, self.summary.exists()
-
-    def claim(self, stack: ExitStack) -> None:
-        """Keep other processes out until `stack` closes."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = stack.enter_context(self.metrics.open("ab"))
-        with suppress(OSError):  # some cluster file systems have no locks
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another process is training in {self.path}. Choose another --out.") from None
 
     def start(self, config: RunConfig, splits: Splits) -> None:
         write_whole(self.config, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True).encode())

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from ase.data import chemical_symbols
 
 from data_lmdb import (
     InputError,
@@ -24,6 +23,7 @@ from data_lmdb import (
     sizes_of,
     split_by,
 )
+from data_lmdb.species import symbol_of
 from range_e3.training.config import DataConfig
 
 logger = logging.getLogger(__name__)
@@ -154,5 +154,5 @@ def _energies(atoms: Sequence[Structure], path: str) -> dict[int, float]:
             raise InputError(f"{path}: an isolated atom must be a structure of one atom with an energy.")
         number = int(structure.numbers[0])
         if energies.setdefault(number, structure.energy) != structure.energy:
-            raise InputError(f"{path} gives two energies for an isolated {chemical_symbols[number]}. Keep one.")
+            raise InputError(f"{path} gives two energies for an isolated {symbol_of(number)}. Keep one.")
     return energies

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class TrainingInterrupted(RuntimeError):
+class Interrupted(RuntimeError):
     def __init__(self, number: int, step: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name} after step {step}. The same command continues.")
         self.exit_status = 128 + number

@@ -1,0 +1,84 @@
+"""Radial weights from a table of B-spline coefficients, looked up inside a kernel so that they are never stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import comb, factorial
+from typing import Any
+
+from numpy.polynomial import Polynomial
+
+from backbones.kernels.formula import Block, Formula, Function, Rows
+from backbones.kernels.geometry import Geometry
+
+DEGREE = 5  # four continuous derivatives, and a table small enough to stay in the cache
+SUPPORT = DEGREE + 1  # rows of the table that one distance touches
+FIRST_ROW_INDEX = 2  # after the indices of the pair's atoms
+
+
+def _pieces() -> list[list[float]]:
+    """The uniform B-splines that overlap an interval, as polynomials in the place t within it."""
+    pieces = [
+        sum((-1) ** j * comb(SUPPORT, j) * Polynomial([DEGREE - k - j, 1]) ** DEGREE for j in range(SUPPORT - k))
+        for k in range(SUPPORT)
+    ]
+    return [(piece.coef / factorial(DEGREE)).tolist() for piece in pieces]  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class SplineGeometry(Geometry):
+    """The harmonics of `exact`. The basis is the B-splines at the pair's length, times the envelope if `exact` has one.
+
+    Input 1 holds the number of each pair's interval and the count of intervals.
+    """
+
+    exact: Geometry
+
+    def harmonics_factor(self, rows: Rows, inside: Block) -> Block:
+        return self.exact.harmonics_factor(rows, inside)
+
+    def basis_factor(self, inside: Block) -> Block:
+        return self.exact.basis_factor(inside)
+
+    def basis(self, rows: Rows, length: Block, inverse: Block, factor: Block) -> Block:
+        interval, intervals = rows.read(1, (2,))
+        t, values = length * intervals - interval, []
+        for piece in _pieces():
+            value: Block = piece[-1]
+            for coefficient in reversed(piece[:-1]):
+                value = t * value + coefficient
+            values.append(value * factor)
+        return rows.stack(values)
+
+
+@dataclass(frozen=True)
+class Tabulated:
+    """A formula over pairs whose input 0 has become a table. The B-splines are the input in `spline_slot`."""
+
+    formula: Formula
+    spline_slot: int
+
+    def __call__(self, rows: Rows) -> None:
+        self.formula(_LookupRows(rows, self.spline_slot))
+
+
+class _LookupRows(Rows):
+    def __init__(self, rows: Rows, spline_slot: int) -> None:
+        self.rows, self.spline_slot = rows, spline_slot
+
+    def read(self, slot: int, shape: tuple[int, ...], at: int | None = None, channelwise: bool = True) -> Block:
+        if slot:
+            return self.rows.read(slot, shape, at, channelwise)
+        splines = self.rows.read(self.spline_slot, (SUPPORT,), channelwise=False)
+        return sum(self.rows.read(0, shape, at=FIRST_ROW_INDEX + k) * splines[k] for k in range(SUPPORT))
+
+    def add(self, *arguments: Any, **options: Any) -> None:
+        self.rows.add(*arguments, **options)
+
+    def couple(self, left: Block, right: Block, degree: int) -> Block:
+        return self.rows.couple(left, right, degree)
+
+    def apply(self, function: Function, block: Block) -> Block:
+        return self.rows.apply(function, block)
+
+    def stack(self, blocks: Sequence[Block], axis: int = 0) -> Block:
+        return self.rows.stack(blocks, axis)

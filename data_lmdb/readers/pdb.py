@@ -1,0 +1,91 @@
+"""PDB files. Where the element column is empty, ASE would read the carbon CA as calcium."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from ase.data import atomic_numbers
+from ase.geometry import cellpar_to_cell
+
+from data_lmdb.errors import InputError
+from data_lmdb.readers.frame import Frame
+from data_lmdb.readers.text import open_text
+
+_AMINO_ACIDS = (
+    "ALA ARG ASN ASP CYS GLN GLU GLY HIS ILE LEU LYS MET PHE PRO SER THR TRP TYR VAL "
+    "HID HIE HIP HSD HSE HSP CYX CYM ASH GLH LYN ACE NME NMA NH2"
+)
+_OTHERS = "A C G U T DA DC DG DT ADE CYT GUA THY URA HOH WAT H2O SOL TIP TIP3 TP3 SPC"
+_ORGANIC_RESIDUES = set(f"{_AMINO_ACIDS} {_OTHERS}".split())  # each atom's element is its name's first letter
+_ORGANIC = set("HCNOSP")
+_IONS = {"SOD": "Na", "POT": "K", "CLA": "Cl", "CAL": "Ca", "CES": "Cs", "LIT": "Li", "RUB": "Rb", "BAR": "Ba"}
+# Letters that start the name of an organic atom, such as CL1 or HG2, and spell an element that ligands also hold.
+_AMBIGUOUS = {"Cl", "Ca", "Co", "Cu", "Cd", "Cr", "Hg", "Na", "Ni", "Os", "Pd", "Pt", "Pb", "Se", "Si", "Sn"}
+
+
+def read_frames(path: Path) -> Iterator[Frame]:
+    cell, index = np.zeros((3, 3)), 0
+    numbers: list[int] = []
+    positions: list[list[float]] = []
+    locations: dict[str, str] = {}  # the alternative location that each residue keeps: its first
+    with open_text(path) as file:
+        for number, line in enumerate(chain(file, ["END"]), start=1):
+            try:
+                if line.startswith(("ATOM", "HETATM")):
+                    position = [float(line[start : start + 8]) for start in (30, 38, 46)]
+                    if len(line.rstrip()) < 54:
+                        raise ValueError("the line is cut short")
+                    if line[16] == " " or locations.setdefault(line[21:27], line[16]) == line[16]:
+                        numbers.append(_element(line))
+                        positions.append(position)
+                elif line.startswith("CRYST1"):
+                    cell = _cell(line)
+            except InputError as error:
+                raise InputError(f"{path}, line {number}: {error}") from None
+            except ValueError as error:
+                raise InputError(f"{path}, line {number}: its numbers are not in PDB's columns ({error}).") from None
+            if line[:6].strip() in ("END", "ENDMDL") and numbers:
+                yield Frame(
+                    place=f"{path}, structure {index}",
+                    numbers=np.array(numbers),
+                    positions=np.array(positions),
+                    cell=cell,
+                    pbc=np.full(3, cell.any()),
+                    info={},
+                    arrays={},
+                    energy_unit="eV",
+                    length_unit="Angstrom",
+                )
+                numbers, positions, locations, index = [], [], {}, index + 1
+
+
+def _cell(line: str) -> np.ndarray:  # [3, 3]
+    parameters = [float(line[start:end]) for start, end in ((6, 15), (15, 24), (24, 33), (33, 40), (40, 47), (47, 54))]
+    # A cube of 1 Å is the format's way to say that there is no cell.
+    return np.zeros((3, 3)) if max(parameters[:3]) <= 1 else cellpar_to_cell(parameters)
+
+
+def _element(line: str) -> int:
+    name, residue = line[12:16], line[17:21].strip().upper()
+    letters = re.sub(r"^\d*([A-Z]*).*", r"\1", name.strip().upper())
+    two = letters[:2].capitalize()
+    if (given := line[76:78].strip()).isalpha():
+        symbol = "H" if given.upper() == "D" else given.capitalize()
+    elif residue in _ORGANIC_RESIDUES or (len(residue) == 4 and residue[1:] in _ORGANIC_RESIDUES):  # or NALA, CALA
+        symbol = letters[:1] if letters[:1] in _ORGANIC else ""
+    elif letters == residue.rstrip("+-0123456789") and (letters in _IONS or letters.capitalize() in atomic_numbers):
+        symbol = _IONS.get(letters, letters.capitalize())  # an ion, whose residue is named after it
+    elif name[0] in " 0123456789" or two not in atomic_numbers:  # the format starts one-letter elements in column 14
+        symbol = "" if two in ("Cl", "Br", "Fe", "Zn", "Mg", "Mn") else letters[:1]
+    elif name[0] == "H" and name[3] != " ":  # a hydrogen whose name needs all four columns
+        symbol = "H"
+    else:
+        symbol = "" if two in _AMBIGUOUS else letters[0] if letters[0] in _ORGANIC else two
+    if not atomic_numbers.get(symbol):
+        raise InputError(
+            f"the element of atom {name.strip()!r} in residue {residue!r} is unclear. Write it in columns 77 and 78, "
+            "or remove the atom if it is a virtual site."
+        )
+    return atomic_numbers[symbol]

@@ -1,0 +1,52 @@
+"""What an atom's number stands for: an element, or a type of coarse-grained bead."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.data import atomic_numbers, chemical_symbols
+
+from data_lmdb.errors import InputError
+
+FIRST_BEAD, BEAD_TYPES = 1000, 1000  # bead type t has the number 1000 + t
+BEAD_COLUMN = "bead_type"  # in ASE and in xyz files a bead is the dummy element X, with its type in this column
+
+
+def is_bead(numbers: Any) -> Any:
+    return numbers >= FIRST_BEAD
+
+
+def is_known(numbers: Any) -> Any:
+    return ((numbers >= 1) & (numbers < len(chemical_symbols))) | (
+        is_bead(numbers) & (numbers < FIRST_BEAD + BEAD_TYPES)
+    )
+
+
+def symbol_of(number: int) -> str:
+    return f"bead{number - FIRST_BEAD}" if is_bead(number) else chemical_symbols[number]
+
+
+def number_of(symbol: str) -> int:
+    return FIRST_BEAD + int(symbol[4:]) if symbol.startswith("bead") else atomic_numbers[symbol]
+
+
+def bead_numbers(types: Any) -> np.ndarray:
+    types = np.asarray(types)
+    if types.ndim != 1 or types.dtype.kind not in "iu" or not ((types >= 0) & (types < BEAD_TYPES)).all():
+        raise InputError(f"bead types must be whole numbers from 0 to {BEAD_TYPES - 1}, one for each bead.")
+    return FIRST_BEAD + types.astype(np.int64)
+
+
+def numbers_of(atomic: np.ndarray, columns: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The reverse of `new_atoms`. Real elements stay what they are, even with a column that maps them to beads."""
+    return bead_numbers(columns[BEAD_COLUMN]) if BEAD_COLUMN in columns and not atomic.any() else atomic.copy()
+
+
+def new_atoms(numbers: np.ndarray, **more: Any) -> Atoms:
+    """ASE's form of these elements or beads. `more` goes to its constructor."""
+    if not is_bead(numbers).any():
+        return Atoms(numbers=numbers, **more)
+    atoms = Atoms(numbers=np.zeros_like(numbers), **more)
+    atoms.set_array(BEAD_COLUMN, numbers - FIRST_BEAD)
+    return atoms

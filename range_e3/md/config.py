@@ -1,0 +1,92 @@
+"""The options of a simulation. Each is a flag of `range-e3 md` and a key of its config file."""
+
+from dataclasses import dataclass, field
+from math import inf
+from typing import Literal
+
+from data_lmdb import InputError
+from range_e3.config import require_range
+
+MOST_REPLICAS = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observables:
+    """What to measure on the frames. A group is all, an element, a range such as 0-87, molecule0, or a sum with +."""
+
+    gyration: str | int | None = None
+    """The radius of gyration of this group."""
+    distance: tuple[str | int, ...] = ()
+    """Two groups: the distance between their centres of mass."""
+    offset: tuple[str | int, ...] = ()
+    """Two groups: how far the second's centre lies from the first's along the axis."""
+    axis: Literal["long", "x", "y", "z"] = "long"
+    """Of the offset; long is the first group's longest principal axis in each frame."""
+    rdf: tuple[str, ...] = ()
+    """Radial distribution functions between two groups each, such as O/O,O/H."""
+    rdf_range: float = 6.0
+    """Their largest distance, in Å."""
+    dihedrals: tuple[str, ...] = ()
+    """Four atoms each, such as 0/1/2/3."""
+    skip: float = 0.0
+    """Picoseconds at the start that means and distributions leave out."""
+
+    def __post_init__(self) -> None:
+        require_range(self, rdf_range=(0.5, 50), skip=(0, inf))
+        for name in ("distance", "offset"):
+            if len(getattr(self, name)) not in (0, 2):
+                raise InputError(f"observe.{name} is {list(getattr(self, name))}, but needs two groups.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MdConfig:
+    ensemble: Literal["langevin", "nve"] = "langevin"
+    """With a thermostat, or at constant energy."""
+    temperature: float = 300.0
+    """Of the thermostat and of the first velocities, in K."""
+    timestep: float = 1.0
+    """In fs."""
+    friction: float = 1.0
+    """Of the thermostat, in 1/ps."""
+    time: float = 10.0
+    """The length of each replica's run, in ps. Raise it to extend a finished run."""
+    steps: int | None = None
+    """The length in steps, in place of time."""
+    replicas: int = 1
+    """Independent copies, which run as one batch."""
+    frames: tuple[int, ...] = ()
+    """The structures of the file that the replicas start from, in turn; -1 is the last (default: the first ones)."""
+    masses: dict[str, float] = field(default_factory=dict)
+    """In Da, in place of those of the file or the usual ones, such as {H: 2.014}."""
+    seed: int = 0
+    """Of the first velocities and the thermostat."""
+    write_every: int = 100
+    """Steps between the frames of a trajectory."""
+    log_every: int = 10
+    """Steps between the rows of the log."""
+    skin: float = 1.0
+    """How far the neighbour list reaches past the cutoff, in Å."""
+    checkpoint_minutes: float = 5.0
+    """Save the state this often, besides at the end and on SIGTERM or Ctrl-C."""
+    dtype: Literal["float32", "float64"] | None = None
+    """Of the network (default: the model's own). Positions and velocities are float64 either way."""
+    tables: bool = True
+    """In float32, look the radial functions up in splines."""
+    device: str = "cpu"
+    """A torch device, such as cuda."""
+    observe: Observables = field(default_factory=Observables)
+
+    def __post_init__(self) -> None:
+        if self.ensemble not in ("langevin", "nve"):
+            raise InputError(f"ensemble is {self.ensemble!r}, but must be langevin or nve.")
+        require_range(self, temperature=(0, 1e6), timestep=(1e-4, 1000), friction=(0, 1e6), time=(0, 1e12))
+        require_range(self, steps=(0, inf), replicas=(1, MOST_REPLICAS), seed=(0, 2**32 - 1), skin=(0, 10))
+        require_range(self, write_every=(1, inf), log_every=(1, inf), checkpoint_minutes=(0, inf))
+        if not all(0 < mass < inf for mass in self.masses.values()):
+            raise InputError(f"masses is {self.masses}, but each must be a positive number of Da.")
+        if len(self.frames) > self.replicas:
+            raise InputError(f"frames names {len(self.frames)} structures, but replicas is {self.replicas}.")
+
+    @property
+    def total_steps(self) -> int:
+        return round(1000 * self.time / self.timestep) if self.steps is None else self.steps
