@@ -10,11 +10,14 @@ from backbones.kernels import Kernel
 from backbones.kernels.geometry import Geometry
 from backbones.kernels.pairs import PairInputs
 from backbones.kernels.spline import SUPPORT, SplineGeometry
+from backbones.linear import Elements
+
+FEW_ELEMENTS = 4
 
 
 class Context(NamedTuple):
     species: Tensor  # [atoms]
-    one_hot: Tensor  # [atoms, elements]
+    elements: Elements
     pairs: PairInputs
 
 
@@ -35,11 +38,15 @@ class Embedding(nn.Module):
         edges: Edges,
         conditions: Tensor,  # [atoms, conditions]
     ) -> tuple[Features, Context]:
-        elements = len(self.weight)
-        one_hot = (species[:, None] == torch.arange(elements, device=species.device)).to(self.weight.dtype)
-        factors = nn.functional.pad(conditions, (1, 0), value=1.0) / elements**0.5
-        scalars = (one_hot[:, :, None] * factors[:, None]).flatten(1) @ self.weight.flatten(0, 1)
-        return {SCALAR: scalars[:, None]}, Context(species, one_hot, self._pairs(edges))
+        count = len(self.weight)
+        kept = species.unique() if species.is_cpu and count > FEW_ELEMENTS else None  # a GPU would wait for it
+        listed = torch.arange(count, device=species.device) if kept is None else kept
+        elements = Elements((species[:, None] == listed).to(self.weight.dtype), kept)
+        factors = nn.functional.pad(conditions, (1, 0), value=1.0) / count**0.5
+        scalars = (elements.one_hot[:, :, None] * factors[:, None]).flatten(1) @ elements.pick(self.weight).flatten(
+            0, 1
+        )
+        return {SCALAR: scalars[:, None]}, Context(species, elements, self._pairs(edges))
 
     def _pairs(self, edges: Edges) -> PairInputs:
         vectors = edges.vectors / self.cutoff

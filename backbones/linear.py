@@ -4,6 +4,7 @@ One learning rate then suits every width.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from e3nn.o3 import Irrep
@@ -66,16 +67,31 @@ class IrrepsLinear(nn.Module):
         return {irrep: linear(features[irrep]) for irrep, linear in zip(self.irreps, self.maps.values(), strict=True)}
 
 
+class Elements(NamedTuple):
+    """The atoms' elements. A model of many leaves out those that are absent."""
+
+    one_hot: Tensor  # [atoms, kept elements]
+    kept: Tensor | None  # [kept elements] their positions in the model's list; None for all
+
+    def pick(self, weights: Tensor) -> Tensor:  # [elements, ...] → [kept elements, ...]
+        return weights if self.kept is None else weights.index_select(0, self.kept)
+
+
 class ElementLinear(nn.Module):
     """Like `IrrepsLinear`, with one matrix for each element: the tensor product with a one-hot vector."""
 
     def __init__(self, elements: int, inputs: Mapping[Irrep, int], outputs: Mapping[Irrep, int]) -> None:
         super().__init__()
         self.linear = IrrepsLinear({irrep: elements * channels for irrep, channels in inputs.items()}, outputs)
+        self.elements = elements
 
-    def forward(self, features: Features, one_hot: Tensor) -> Features:  # [atoms, elements]
-        mask = one_hot[:, None, :, None]
-        return self.linear({irrep: (features[irrep].unsqueeze(2) * mask).flatten(2) for irrep in self.linear.irreps})
+    def forward(self, features: Features, elements: Elements) -> Features:
+        results, mask = {}, elements.one_hot[:, None, :, None]
+        for irrep, linear in zip(self.linear.irreps, self.linear.maps.values(), strict=True):
+            assert isinstance(linear, Linear)
+            weight = elements.pick(linear.weight.unflatten(0, (self.elements, -1))).flatten(0, 1)
+            results[irrep] = (features[irrep].unsqueeze(2) * (mask * linear.scale)).flatten(2) @ weight
+        return results
 
 
 def perceptron(widths: Sequence[int]) -> nn.Sequential:

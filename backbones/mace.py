@@ -1,4 +1,4 @@
-"""MACE (Batatia, Kovács, Simm, Ortner, Csányi, NeurIPS 2022), with a residual connection in every layer."""
+"""MACE (Batatia, Kovács, Simm, Ortner, Csányi, NeurIPS 2022)."""
 
 from collections.abc import Sequence
 
@@ -12,24 +12,33 @@ from backbones.kernels.contraction import SymmetricContraction
 from backbones.kernels.geometry import PairGeometry
 from backbones.linear import ElementLinear, IrrepsLinear, add_features, perceptron
 
-READOUT_CHANNELS = 16
-
 
 class MaceLayer(nn.Module):
     def __init__(
-        self, elements: int, sources: Sequence[Irrep], interaction: Interaction, contraction: SymmetricContraction
+        self,
+        elements: int,
+        sources: Sequence[Irrep],
+        interaction: Interaction,
+        contraction: SymmetricContraction,
+        residual: bool,
     ) -> None:
         super().__init__()
         channels = contraction.kernel.channels
         targets = dict.fromkeys(contraction.targets, channels)
         self.interaction, self.contraction = interaction, contraction
         self.linear = IrrepsLinear(targets, targets)
-        self.skip = ElementLinear(elements, dict.fromkeys(sources, channels), targets)
+        self.residual, basis = residual, dict.fromkeys(contraction.sources, channels)
+        # Without a residual connection, the element's own weights act on the atomic basis.
+        self.skip = ElementLinear(
+            elements, *((dict.fromkeys(sources, channels), targets) if residual else (basis, basis))
+        )
 
     def forward(self, h: Features, context: Context) -> LayerOutput:
         A = self.interaction(h, context)  # the atomic basis
+        if not self.residual:
+            A = self.skip(A, context.elements)
         m = self.contraction(A, context.species)  # the message: weighted products of A
-        h = add_features(self.linear(m), self.skip(h, context.one_hot))
+        h = add_features(self.linear(m), self.skip(h, context.elements) if self.residual else {})
         return LayerOutput(h, {irrep: value for irrep, value in A.items() if irrep.l > 0})
 
 
@@ -48,9 +57,12 @@ class Mace(Backbone):
         correlation: int = 3,
         radial_functions: int = 8,
         radial_widths: Sequence[int] = (64, 64, 64),
+        envelope_power: int = 5,
+        readout_channels: int = 16,
+        first_residual: bool = True,
     ) -> None:
         super().__init__()
-        geometry = PairGeometry(edge_degree, radial_functions, envelope_power=5)
+        geometry = PairGeometry(edge_degree, radial_functions, envelope_power)
         self.embedding = Embedding(elements, conditions, channels, cutoff, geometry, (2 / cutoff) ** 0.5 / cutoff)
         self.layers, self.readouts = nn.ModuleList(), nn.ModuleList()
         self.layer_irreps, self.environment_irreps = [], []
@@ -63,8 +75,8 @@ class Mace(Backbone):
             )
             basis = dict.fromkeys(contraction.sources, channels)
             interaction = Interaction(sources, basis, channels, edge_degree, widths, 1 / mean_neighbours)
-            self.layers.append(MaceLayer(elements, sources, interaction, contraction))
-            self.readouts.append(perceptron([channels, READOUT_CHANNELS, 1] if last else [channels, 1]))
+            self.layers.append(MaceLayer(elements, sources, interaction, contraction, first_residual or layer > 0))
+            self.readouts.append(perceptron([channels, readout_channels, 1] if last else [channels, 1]))
             sources = contraction.targets
             self.layer_irreps.append(Irreps([(channels, irrep) for irrep in sources]))
             self.environment_irreps.append(Irreps([(channels, irrep) for irrep in basis if irrep.l > 0]))

@@ -37,7 +37,7 @@ class NequipLayer(nn.Module):
 
     def forward(self, features: Features, context: Context) -> LayerOutput:
         messages = self.interaction(features, context)
-        ungated = add_features(messages, self.skip(features, context.one_hot))
+        ungated = add_features(messages, self.skip(features, context.elements))
         shapes = [(len(context.species), irrep.dim, self.gate.channels) for irrep in self.targets]
         gated = self.gate([ungated[irrep] for irrep in self.targets], shapes)
         environment = {irrep: value for irrep, value in messages.items() if irrep.l > 0}
@@ -74,9 +74,10 @@ class Nequip(Backbone):
         parity: bool = False,
         radial_functions: int = 8,
         radial_widths: Sequence[int] = (64, 64),
+        envelope_power: int = 6,
     ) -> None:
         super().__init__()
-        geometry = PairGeometry(edge_degree, radial_functions, envelope_power=6)
+        geometry = PairGeometry(edge_degree, radial_functions, envelope_power)
         self.embedding = Embedding(elements, conditions, channels, cutoff, geometry, 0.5)
         hidden = list(Irrep.iterator(hidden_degree)) if parity else natural_irreps(hidden_degree)
         irreps, widths = useful_irreps(hidden, layers, edge_degree), [radial_functions, *radial_widths]

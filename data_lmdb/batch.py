@@ -25,7 +25,7 @@ class Pairs:
 
     def vectors(self, batch: "Batch") -> Tensor:  # [pairs, 3] Å, float64
         vectors = batch.positions.index_select(0, self.second) - batch.positions.index_select(0, self.first)
-        if not batch.pbc.any():
+        if not batch.may_be_periodic:
             return vectors
         return vectors + (self.shift[:, :, None] * batch.cell[batch.structure[self.first]]).sum(1)
 
@@ -55,6 +55,11 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    @property
+    def may_be_periodic(self) -> bool:
+        """Off the CPU it is not looked up, since the host would have to wait for the answer."""
+        return not self.pbc.is_cpu or bool(self.pbc.any())
 
     def to(self, device: torch.device | str) -> "Batch":
         return Batch(**{name: value.to(device) for name, value in vars(self).items() if value is not None})

@@ -20,9 +20,10 @@ from range_e3.evaluation import error_table, evaluate
 from range_e3.force_field import ForceField
 from range_e3.inspection import describe_data, describe_model, model_facts
 from range_e3.interruption import Interrupted
+from range_e3.mace_import import import_mace
 from range_e3.md import BlownUp, MdConfig, run_md
 from range_e3.md.report import describe_run
-from range_e3.model_file import load
+from range_e3.model_file import load, save
 from range_e3.parsing import Parser, add_read_options, add_run_options, md_config, open_for, read_options, run_config
 from range_e3.training import TrainingDiverged, train
 
@@ -158,6 +159,22 @@ def _attention(parser: ArgumentParser) -> Callable[[Namespace], None]:
     return run
 
 
+def _import_mace(parser: ArgumentParser) -> Callable[[Namespace], None]:
+    """Convert a mace-torch model that scripts/export_mace.py has exported."""
+    parser.add_argument("export", metavar="EXPORT", help="the .npz file")
+    parser.add_argument("--out", required=True, help="a new model file")
+    parser.add_argument("--dtype", choices=["float32", "float64"], help="by default that of the MACE")
+
+    def run(arguments: Namespace) -> None:
+        if Path(arguments.out).exists():
+            raise InputError(f"{arguments.out} exists. Remove it, or choose another --out.")
+        model, error = import_mace(arguments.export, arguments.dtype)
+        save(model, arguments.out)
+        print(f"Wrote {arguments.out}. In float64, its forces match mace-torch's to {error:.0e} on a test structure.")
+
+    return run
+
+
 def _add_model_and_data(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a model file or a run folder")
     parser.add_argument("data", metavar="DATA", help="shards or a data file")
@@ -187,6 +204,7 @@ _COMMANDS = {
     "evaluate": _evaluate,
     "md": _md,
     "attention": _attention,
+    "import-mace": _import_mace,
 }
 
 
@@ -213,7 +231,7 @@ def command_line() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     if not argv or argv[0] not in _COMMANDS:
-        listing = "\n".join(f"  {name:11}{command.__doc__}" for name, command in _COMMANDS.items())
+        listing = "\n".join(f"  {name:13}{command.__doc__}" for name, command in _COMMANDS.items())
         usage = f"usage: range-e3 COMMAND [--help] ...\n\n{listing}"
         if argv[:1] in (["-h"], ["--help"]):
             return print(usage)

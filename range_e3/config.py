@@ -36,6 +36,12 @@ class BackboneConfig:
     """Highest degree of the spherical harmonics (MACE 3, NequIP 2, SO3krates 3)."""
     correlation: int = 3
     """MACE only: most factors in a product of the atomic basis."""
+    first_residual: bool = True
+    """MACE only: a residual connection in the first layer too. Without, an element's weights mix its atomic basis."""
+    readout_channels: int = 16
+    """MACE only: hidden channels of the last readout."""
+    envelope_power: int | None = None
+    """Power p of the polynomial cutoff (MACE 5, NequIP 6)."""
     parity: bool = False
     """NequIP only: carry each degree in both parities. The energy is invariant under inversion either way."""
     backbone_heads: int = 4
@@ -118,6 +124,7 @@ class ModelConfig(BackboneConfig):
                 raise InputError(f"{name} is {getattr(self, name)!r}, but must be one of {', '.join(allowed)}.")
         require_range(self, cutoff=(0.5, 100), channels=(1, 4096), layers=(1, 32), radial_functions=(1, 256))
         require_range(self, hidden_degree=(0, 3), edge_degree=(0, 3), correlation=(1, 3))
+        require_range(self, readout_channels=(1, 4096), envelope_power=(2, 16))
         require_range(self, masters=(1, 64), heads=(1, 64), master_channels=(2, 4096))
         require_range(self, master_degree=(0, 3), tensor_channels=(1, 4096), backbone_heads=(1, 64))
         require_range(self, ewald_spacing=(1e-3, 10), ewald_residuals=(0, 16), mesh_cutoff=(0.5, 100))

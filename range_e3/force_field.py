@@ -15,6 +15,8 @@ from data_lmdb.errors import located
 from data_lmdb.species import symbol_of
 from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
+from range_e3.constants import constant
+from range_e3.lattice import determinant
 from range_e3.long_range import LongRange
 from range_e3.priors import prior_energy
 from range_e3.zbl import zbl_energy
@@ -58,7 +60,7 @@ class ForceField(nn.Module):
                 moved = replace(batch, positions=positions + shifts, cell=batch.cell + batch.cell @ symmetric)
             energy = self.energy(moved)
             gradients = torch.autograd.grad(energy.sum(), variables, create_graph=self.training, materialize_grads=True)
-        volume = torch.linalg.det(batch.cell).abs()[:, None, None] if stress else None
+        volume = determinant(batch.cell).abs()[:, None, None] if stress else None
         return Prediction(
             energy if self.training else energy.detach(),
             -gradients[0],
@@ -67,7 +69,7 @@ class ForceField(nn.Module):
 
     def energy(self, batch: Batch) -> Tensor:  # [structures] eV, float64
         species, edges = self._species(batch.numbers), self._edges(batch)
-        used = [k for k, flag in enumerate((self.config.charge_input, self.config.spin_input)) if flag]
+        used = slice(0 if self.config.charge_input else 1, 2 if self.config.spin_input else 1)
         conditions = torch.stack([batch.charge, batch.spin - 1], dim=1)[:, used].to(edges.vectors.dtype)
 
         features, context = self.backbone.embed(species, edges, conditions[batch.structure])
@@ -112,8 +114,8 @@ class ForceField(nn.Module):
             )
 
     def _species(self, numbers: Tensor) -> Tensor:  # [atoms]
-        known, species = (numbers[:, None] == numbers.new_tensor(self.calibration.elements)).max(dim=1)
-        if not known.all():
+        known, species = (numbers[:, None] == constant(self.calibration.elements, numbers)).max(dim=1)
+        if numbers.is_cpu and not known.all():
             self._check_elements(numbers.tolist(), "The batch")
         return species
 
@@ -129,12 +131,16 @@ class ForceField(nn.Module):
         of_state = batch.charge * (linear + quadratic * batch.charge) + per_spin * (batch.spin - 1)
         atomic = learned.double() * calibration.energy_scale + (of_state / batch.sizes)[batch.structure]
         if calibration.binding_energies is not None:
-            atomic = (atomic + atomic.new_tensor(calibration.binding_energies)[species]) * self._bound(edges, species)
+            atomic = (atomic + constant(calibration.binding_energies, atomic)[species]) * self._bound(edges, species)
         if self.config.zbl:
             atomic = atomic + zbl_energy(batch.numbers, edges, self.config.cutoff)
         if calibration.priors is not None:
             atomic = atomic + prior_energy(calibration.priors, batch, species, edges, self.config.cutoff)
-        atomic = atomic + atomic.new_tensor(calibration.reference_energies)[species]
+        if not species.is_cpu:  # where asking for an unknown element would make the host wait
+            atomic = atomic * torch.where(
+                constant(calibration.elements, species)[species] == batch.numbers, 1, torch.nan
+            )
+        atomic = atomic + constant(calibration.reference_energies, atomic)[species]
         return atomic.new_zeros(len(batch)).index_add(0, batch.structure, atomic)
 
     def _bound(self, edges: Edges, species: Tensor) -> Tensor:  # [atoms]

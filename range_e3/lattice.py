@@ -6,17 +6,24 @@ from torch import Tensor
 from data_lmdb import Batch
 
 
+def determinant(matrices: Tensor) -> Tensor:  # [structures, 3, 3] → [structures]
+    """In closed form: torch.linalg checks its results, for which a GPU's host would wait."""
+    return (matrices[:, 0] * torch.linalg.cross(matrices[:, 1], matrices[:, 2])).sum(1)
+
+
 class Lattice:
     def __init__(self, batch: Batch) -> None:
         self.pbc = batch.pbc
         self.vectors = batch.cell * batch.pbc[:, :, None]  # [structures, 3, 3]; zero rows where not periodic
-        self._gram = self.vectors @ self.vectors.mT + torch.diag_embed(~batch.pbc)
-        self.dual = torch.linalg.solve(self._gram, self.vectors)  # rows b with b_m · a_n = δ_mn
+        gram = self.vectors @ self.vectors.mT + torch.diag_embed(~batch.pbc)
+        self._squared_volume = determinant(gram)
+        cofactors = torch.linalg.cross(gram.roll(-1, 1), gram.roll(-2, 1))
+        self.dual = cofactors @ self.vectors / self._squared_volume[:, None, None]  # rows b with b_m · a_n = δ_mn
 
     def size(self) -> Tensor:  # [structures] Å
         """The cube root of the volume; for a slab the root of the area, for a wire the period."""
-        return torch.linalg.det(self._gram) ** (0.5 / self.pbc.sum(1).clamp(min=1).to(self._gram.dtype))
+        return self._squared_volume ** (0.5 / self.pbc.sum(1).clamp(min=1).to(self.dual.dtype))
 
     def open_projector(self) -> Tensor:  # [structures, 3, 3]
         """Onto the directions that are not periodic. In bulk it is exactly zero, not rounding noise."""
-        return (torch.eye(3).to(self.dual) - self.vectors.mT @ self.dual) * ~self.pbc.all(1)[:, None, None]
+        return (torch.eye(3, device=self.pbc.device) - self.vectors.mT @ self.dual) * ~self.pbc.all(1)[:, None, None]

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from backbones import Edges
 from backbones.kernels.geometry import envelope
+from range_e3.constants import constant
 
 COULOMB = 14.399645  # e² / (4 π ε0), eV Å
 SCREENING_LENGTH = 0.46850  # Å
@@ -23,6 +24,6 @@ def zbl_energy(
     charges = pair.to(distance.dtype)
     reduced = distance * (charges**0.23).sum(0) / SCREENING_LENGTH
     screening = sum(weight * torch.exp(-decay * reduced) for weight, decay in SCREENING)
-    reach = distance.new_tensor(covalent_radii)[pair].sum(0).clamp(max=cutoff)
+    reach = constant(covalent_radii, distance)[pair].sum(0).clamp(max=cutoff)
     half = 0.5 * COULOMB * charges.prod(0) / distance * screening * envelope(torch.relu(1 - distance / reach), 6)
     return distance.new_zeros(len(numbers)).index_add(0, edges.first, half).index_add(0, edges.second, half)

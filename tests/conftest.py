@@ -4,8 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 
-import range_e3
-from range_e3.cli import main
+if not torch.cuda.is_available():  # Triton reads this when it is first imported, which e3nn causes
+    os.environ["TRITON_INTERPRET"] = "1"
+
+import range_e3  # noqa: E402
+from range_e3.cli import main  # noqa: E402
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,9 @@ from ase.build import molecule
 from data_lmdb import Structure, collate
 from range_e3 import Prediction
 from range_e3.evaluation import Errors
+from range_e3.evaluation.errors import label_counts
 from range_e3.training import TrainConfig
-from range_e3.training.loss import label_counts, mean_square_shares, root, squared_loss
+from range_e3.training.loss import mean_square_shares, root, squared_loss
 from range_e3.training.soap import Soap
 from range_e3.training.trainer import Trainer
 

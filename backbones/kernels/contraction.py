@@ -26,6 +26,13 @@ def _coupled_degrees(left: int, right: int) -> range:
     return range(abs(left - right), left + right + 1)
 
 
+def product_values(product: Product, basis: list[np.ndarray]) -> np.ndarray:  # each [2 l + 1, points]
+    value = basis[product.factors[0]]
+    for l, coupled in zip(product.factors[1:], (product.inner, product.degree), strict=False):
+        value = np.einsum("ijk,in,jn->kn", clebsch_gordan(len(value) // 2, l, coupled), value, basis[l])
+    return value
+
+
 @cache
 def independent_products(edge_degree: int, correlation: int, degree: int) -> tuple[Product, ...]:
     """A basis of the polynomials of one degree, with parity (-1)^degree. Model files rely on its order.
@@ -51,10 +58,7 @@ def independent_products(edge_degree: int, correlation: int, degree: int) -> tup
     kept: list[Product] = []
     span: list[np.ndarray] = []
     for product in candidates:
-        value = basis[product.factors[0]]
-        for l, coupled in zip(product.factors[1:], (product.inner, degree), strict=False):
-            value = np.einsum("ijk,in,jn->kn", clebsch_gordan(len(value) // 2, l, coupled), value, basis[l])
-        rest = value.ravel()
+        rest = product_values(product, basis).ravel()
         for direction in span:
             rest = rest - (rest @ direction) * direction
         if np.linalg.norm(rest) > 1e-6:

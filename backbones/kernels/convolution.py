@@ -56,7 +56,7 @@ class ConvolutionFormula:
 class Convolution(nn.Module):
     def __init__(self, paths: tuple[Path, ...], channels: int, harmonics_degree: int) -> None:
         super().__init__()
-        self.sources = tuple(dict.fromkeys(path.source for path in paths))
+        self.paths, self.sources = paths, tuple(dict.fromkeys(path.source for path in paths))
         targets = tuple(sorted({path.target for path in paths}))
         self.radial_weights = len(paths) * channels
         self.output_channels = {irrep: channels * sum(path.target == irrep for path in paths) for irrep in targets}

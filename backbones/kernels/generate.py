@@ -3,11 +3,7 @@
 from importlib.resources import files
 
 from backbones.kernels.formula import SHARED
-from backbones.kernels.program import Operand, Place, Program
-
-
-def row_length(operand: Operand, channels: int) -> int:
-    return operand.components * (channels if operand.channelwise else 1)
+from backbones.kernels.program import Operand, Place, Program, row_length
 
 
 def generate_c(program: Program, channels: int, single: bool, vector_bytes: int) -> str:
@@ -65,9 +61,7 @@ class _RowWriter:
         self.loaded: set[int] = set()
         self.scattered = {place.slot for place in program.stores if place.at is not None}
 
-        stores: dict[int, list[Place]] = {}
-        for place, symbol in program.stores.items():
-            stores.setdefault(symbol.node, []).append(place)
+        stores = program.stores_by_node()
         for number, (node, live) in enumerate(zip(program.nodes, program.live(), strict=True)):
             if live and node.operation != "load":
                 self.per_channel.append(f"vec v{number} = {self.expression(number)};")

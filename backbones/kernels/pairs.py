@@ -51,7 +51,7 @@ class PairKernel(nn.Module):
             return self.exact([radial(basis), harmonics, *atoms], shapes, [first, second])
 
         columns = (*pairs[:4], *pairs.table_rows)
-        stores_nothing = isinstance(radial, RadialTable) and self.tabulated.is_fused(pairs.harmonics)
+        stores_nothing = isinstance(radial, RadialTable) and self.tabulated.back_end(pairs.harmonics)
         if stores_nothing or len(pairs.first) <= CHUNK_PAIRS:
             return part(*columns)
         # The backward pass computes each chunk again, so only one chunk's radial weights exist at a time.

@@ -23,6 +23,10 @@ class Operand(NamedTuple):
     channelwise: bool
 
 
+def row_length(operand: Operand, channels: int) -> int:
+    return operand.components * (channels if operand.channelwise else 1)
+
+
 class Node(NamedTuple):
     operation: str
     arguments: tuple[int, ...] = ()
@@ -97,6 +101,16 @@ class Program:
     def store(self, place: Place, operand: Operand, value: Symbol) -> None:
         self.outputs[place.slot] = operand
         self.stores[place] = value + self.stores.get(place, 0)
+
+    def stores_by_node(self) -> dict[int, list[Place]]:
+        places: dict[int, list[Place]] = {}
+        for place, symbol in self.stores.items():
+            places.setdefault(symbol.node, []).append(place)
+        return places
+
+    def used_indices(self) -> list[int]:
+        places = [*self.stores, *(node.constant for node in self.nodes if node.operation == "load")]
+        return sorted({place.at for place in places if place.at is not None and place.at >= 0})
 
     def live(self) -> list[bool]:
         """Which nodes some store depends on."""

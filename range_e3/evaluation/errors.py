@@ -11,20 +11,26 @@ from range_e3.force_field import Prediction
 
 
 def residuals(prediction: Prediction, batch: Batch, chosen: Tensor | None = None) -> dict[str, Tensor]:
-    """Prediction minus label, where there is one. The loss and the metrics both come from here.
+    """Prediction minus label, and zero where there is none. The loss and the metrics both come from here.
 
-    `chosen` [structures] narrows it to some structures.
+    `chosen` [structures] narrows it to some structures. Dropping rows instead would make a GPU's host wait.
     """
     chosen = torch.ones_like(batch.has_energy) if chosen is None else chosen
-    energy, has_energy = prediction.energy - batch.energy, batch.has_energy & chosen
+    energy = torch.where(batch.has_energy & chosen, prediction.energy - batch.energy, 0)
     result = {
-        "energy": energy[has_energy],
-        "energy_per_atom": (energy / batch.sizes)[has_energy],
-        "forces": (prediction.forces - batch.forces)[(batch.has_forces & chosen)[batch.structure]],
+        "energy": energy,
+        "energy_per_atom": energy / batch.sizes,
+        "forces": torch.where((batch.has_forces & chosen)[batch.structure, None], prediction.forces - batch.forces, 0),
     }
     if prediction.stress is not None:
-        result["stress"] = (prediction.stress - batch.stress)[batch.has_stress & chosen]
+        result["stress"] = torch.where((batch.has_stress & chosen)[:, None, None], prediction.stress - batch.stress, 0)
     return result
+
+
+def label_counts(batch: Batch, chosen: Tensor | bool = True) -> Tensor:  # [3]
+    """How many numbers of energy, forces and stress have a label."""
+    energy, forces, stress = (mask & chosen for mask in (batch.has_energy, batch.has_forces, batch.has_stress))
+    return torch.stack([energy.sum(), 3 * (batch.sizes * forces).sum(), 9 * stress.sum()])
 
 
 class Errors:
@@ -38,8 +44,9 @@ class Errors:
         chosen = torch.ones_like(batch.has_energy) if chosen is None else chosen
         for name, mask in zip(self.counts, (chosen, batch.has_energy, batch.has_forces, batch.has_stress), strict=True):
             self.counts[name] += int((mask & chosen).sum())
+        energies, forces, stresses = label_counts(batch, chosen).tolist()
         for name, residual in residuals(prediction, batch, chosen).items():
-            self.values[name] += residual.numel()
+            self.values[name] += {"forces": forces, "stress": stresses}.get(name, energies)
             self.absolute[name] += residual.abs().sum().item()
             self.squared[name] += residual.square().sum().item()
 

@@ -17,7 +17,7 @@ def structure_mean(values: Tensor, batch: Batch) -> Tensor:  # [atoms, k] → [s
 def centroid_offsets(batch: Batch) -> Tensor:  # [atoms, 3] Å, float64
     """r_i - centroid, projected onto the directions that are not periodic: all for a molecule, none in bulk."""
     offsets = batch.positions - structure_mean(batch.positions, batch).index_select(0, batch.structure)
-    if not batch.pbc.any():
+    if not batch.may_be_periodic:
         return offsets
     return (offsets[:, None] @ Lattice(batch).open_projector()[batch.structure])[:, 0]
 

@@ -17,7 +17,7 @@ class SizeGate(nn.Module):
         self.p3 = nn.Parameter(torch.full((masters - 1,), 2.0))
 
     def forward(self, sizes: Tensor, periodic: Tensor) -> Tensor:  # [structures] both → [structures, masters]
-        n = torch.ones(len(sizes)).to(self.p1)
+        n = self.p1.new_ones(len(sizes))
         if self.largest > self.smallest:
             relative = (sizes.to(n.dtype) - self.smallest) / (self.largest - self.smallest)
             # A periodic structure counts as large, so that a supercell is gated like its cell.

@@ -13,11 +13,6 @@ from range_e3.training.config import TrainConfig
 TERMS = ("energy_per_atom", "forces", "stress")
 
 
-def label_counts(batch: Batch) -> Tensor:  # [terms]
-    """How many numbers each term has a label for."""
-    return torch.stack([batch.has_energy.sum(), 3 * (batch.sizes * batch.has_forces).sum(), 9 * batch.has_stress.sum()])
-
-
 def mean_square_shares(prediction: Prediction, batch: Batch, counts: Tensor) -> dict[str, Tensor]:
     """What a batch adds to the mean squared errors of a step that has `counts` [terms] labels in all."""
     found = residuals(prediction, batch)

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from data_lmdb import Batch
+from range_e3.evaluation.errors import label_counts
 from range_e3.force_field import ForceField
 from range_e3.ranks import ALONE, Ranks
 from range_e3.training.config import TrainConfig
-from range_e3.training.loss import TERMS, label_counts, mean_square_shares, root, squared_loss
+from range_e3.training.loss import TERMS, mean_square_shares, root, squared_loss
 from range_e3.training.soap import Soap
 
 
@@ -57,7 +58,7 @@ class Trainer:
         squared = torch.zeros((), dtype=torch.float64, device=model.device)
         gradient = self.weights[0].new_zeros(sum(weight.numel() for weight in self.weights))
         for batch in batches:
-            prediction = model(batch, stress=config.stress_weight > 0 and bool(batch.has_stress.any()))
+            prediction = model(batch, stress=self.needs_stress(batch))
             share = squared_loss(mean_square_shares(prediction, batch, counts), config, model.calibration.energy_scale)
             gradient += self._gradient_of(share)
             squared += share.detach()
@@ -66,6 +67,10 @@ class Trainer:
         if isinstance(penalty := model.long_range.penalty(), Tensor):
             gradient += config.gate_penalty * self._gradient_of(penalty)
         return loss, gradient
+
+    def needs_stress(self, batch: Batch) -> bool:
+        """Off the CPU it is computed regardless, since the host would have to wait for the answer."""
+        return self.config.stress_weight > 0 and (not batch.has_stress.is_cpu or bool(batch.has_stress.any()))
 
     def step(self, batches: Sequence[Batch]) -> float:
         """Returns the loss before the step, without the penalty."""

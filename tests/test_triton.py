@@ -1,0 +1,164 @@
+"""The Triton kernels against plain torch: on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from ase.build import molecule
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import range_e3
+from backbones.base import natural_irreps
+from backbones.kernels import set_fused
+from backbones.kernels.convolution import Convolution, convolution_paths
+from backbones.kernels.pairs import PairInputs
+from backbones.kernels.triton_launch import TritonCompiled
+from backbones.tables import tabulate
+from data_lmdb import Structure, collate, find_pairs
+from range_e3.training import TrainConfig
+from range_e3.training.trainer import Trainer
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TINY = {"channels": 2, "edge_degree": 1, "radial_functions": 3, "master_channels": 4, "tensor_channels": 2}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    monkeypatch.setenv("RANGE_E3_TRITON", "1")
+    found, run = [], TritonCompiled.run
+    monkeypatch.setattr(TritonCompiled, "run", lambda *arguments: found.append(1) or run(*arguments))
+    return found
+
+
+def small_batch():
+    structures = [molecule("H2O"), molecule("CO", cell=[2.9, 7, 7], pbc=True)]
+    batch = collate([Structure.from_atoms(atoms) for atoms in structures])
+    return replace(batch, pairs=find_pairs(batch, 3.0))
+
+
+def assert_same_as_plain(module, results, launches, tolerance):
+    found = results()
+    assert launches
+    set_fused(module, False)
+    for ours, expected in zip(found, results(), strict=True):
+        assert (ours - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backbone": "mace", "master_degree": 1, "correlation": 2},
+        {"backbone": "nequip", "long_range": "p3m", "mesh": (2, 1, 1)},
+        {"backbone": "painn", "range_variant": "paper", "range_layers": [0]},
+        {"backbone": "so3krates", "backbone_heads": 1, "layers": 1, "long_range": "none"},
+    ],
+    ids=lambda options: options["backbone"],
+)
+def test_forces_and_the_gradient_of_a_force_loss_match_plain_torch(build, launches, options):
+    model, batch = build(**TINY | options).to(DEVICE).train(), small_batch().to(DEVICE)
+
+    def results():
+        prediction = model(batch, stress=True)
+        loss = sum(part.square().sum() for part in prediction)
+        return *prediction, torch.cat([part.flatten() for part in torch.autograd.grad(loss, model.parameters())])
+
+    assert_same_as_plain(model, results, launches, 1e-10)
+
+
+def test_tables_match_plain_torch(build, launches):
+    model, batch = build(**TINY, long_range="none", backbone="schnet").to(DEVICE), small_batch().to(DEVICE)
+    assert tabulate(model.backbone)
+    assert_same_as_plain(model, lambda: model(batch, stress=True), launches, 1e-10)
+
+
+@pytest.mark.parametrize(("channels", "pairs", "degree"), [(130, 2, 1), (21, 6, 1), (4, 5, 3)])
+def test_a_float32_convolution_matches_to_second_order_across_tiles(launches, channels, pairs, degree):
+    torch.manual_seed(0)
+    irreps = natural_irreps(1)
+    paths = convolution_paths(irreps, degree, natural_irreps(degree))
+    convolution, indices = Convolution(paths, channels, degree), torch.randint(3, (2, pairs), device=DEVICE)
+    shapes = [(pairs, (degree + 1) ** 2), (pairs, len(paths) * channels), (3, 1, channels), (3, 3, channels)]
+    inputs = [torch.randn(shape, device=DEVICE, requires_grad=True) for shape in shapes]
+
+    def results():
+        features = dict(zip(irreps, inputs[2:], strict=True))
+        found = [list(convolution(features, torch.nn.Identity(), PairInputs(*indices, *inputs[:2])).values())]
+        for _ in range(2):
+            found.append(torch.autograd.grad(sum(part.square().sum() for part in found[-1]), inputs, create_graph=True))
+        return [part for order in found for part in order]
+
+    assert_same_as_plain(convolution, results, launches, 1e-5)
+
+
+COMPILE_FOR_HOPPER = """
+import torch, triton
+from triton.backends.compiler import GPUTarget
+from backbones.base import natural_irreps
+from backbones.kernels.contraction import SymmetricContraction
+from backbones.kernels.convolution import Convolution, convolution_paths
+from backbones.kernels.geometry import CosineGeometry
+from backbones.kernels.triton_launch import TritonCompiled
+from backbones.kernels.tracing import trace
+from range_e3.long_range.attention import ScoreFormula
+
+convolution = Convolution(convolution_paths(natural_irreps(1), 1, natural_irreps(1)), 128, 1).kernel
+for formula, channels, dtype in (
+    (convolution.exact.formula, 128, torch.float32),
+    (SymmetricContraction(1, 48, 1, 3, 1).kernel.formula, 48, torch.float64),
+    (CosineGeometry(1, 2, "exponential", 5.0), 1, torch.float64),
+    (ScoreFormula(2, 1, False, True), 16, torch.float32),
+):
+    compiled, counts = TritonCompiled(trace(formula), channels, dtype), None
+    for order in range(3):
+        real = "*fp32" if dtype == torch.float32 else "*fp64"
+        types = {name: "*i64" if "index" in name else real for name in compiled.kernel.arg_names} | {"rows": "i32"}
+        binary = triton.compile(triton.compiler.ASTSource(compiled.kernel, types), GPUTarget("cuda", 90, 32))
+        print(".target sm_90" in binary.asm["ptx"] and len(binary.asm["cubin"]) > 0)
+        inputs, outputs = counts or (len(compiled.input_slots), len(compiled.output_slots))
+        compiled, counts = compiled.derivative((True,) * inputs, (True,) * outputs), (inputs + outputs, inputs)
+"""
+
+
+def test_kernels_and_two_derivatives_compile_for_sm_90(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", COMPILE_FOR_HOPPER]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.stdout.split() == ["True"] * 12, done.stderr[-3000:]
+
+
+class HostTraffic(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        on_host = any(isinstance(value, torch.Tensor) and value.is_cpu and value.ndim for value in arguments)
+        if on_host or "check_errors" in str(operation):
+            self.operations.append(str(operation))
+        return operation(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("backbone", ["mace", "nequip", "painn", "schnet", "so3krates"])
+def test_a_step_needs_no_value_from_the_device_and_sends_none(build, backbone):
+    """Tensors on the meta device have no values, so whatever would wait for a GPU raises there."""
+    model = build(
+        range(1, 9),
+        "float32",
+        backbone=backbone,
+        master_degree=1,
+        zbl=True,
+        charge_input=True,
+        **TINY | {"channels": 4},
+    )
+    model.calibration = replace(model.calibration, binding_energies=[-1.0] * 8)
+    frozen, trainer = range_e3.freeze(model).to("meta"), Trainer(model.to("meta"), TrainConfig(), 10)
+    batch = small_batch().to("meta")
+    for _ in range(2):  # the first round copies the constants
+        with HostTraffic() as traffic:
+            assert frozen(batch, stress=True).forces.shape == (5, 3)
+            trainer.gradient([batch])
+    assert traffic.operations == []
