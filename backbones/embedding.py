@@ -41,10 +41,10 @@ class Embedding(nn.Module):
         count = len(self.weight)
         kept = species.unique() if species.is_cpu and count > FEW_ELEMENTS else None  # a GPU would wait for it
         listed = torch.arange(count, device=species.device) if kept is None else kept
-        elements = Elements((species[:, None] == listed).to(self.weight.dtype), kept)
+        elements = Elements((species[:, None] == listed).to(self.weight.dtype), kept, count)
         factors = nn.functional.pad(conditions, (1, 0), value=1.0) / count**0.5
-        scalars = (elements.one_hot[:, :, None] * factors[:, None]).flatten(1) @ elements.pick(self.weight).flatten(
-            0, 1
+        scalars = (elements.one_hot[:, :, None] * factors[:, None]).flatten(1) @ elements.pick(
+            self.weight.flatten(0, 1)
         )
         return {SCALAR: scalars[:, None]}, Context(species, elements, self._pairs(edges))
 

@@ -4,7 +4,7 @@ One learning rate then suits every width.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from e3nn.o3 import Irrep
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from backbones.base import Features
 from backbones.kernels.activations import Silu
+from backbones.kernels.kernel import Fusable
+from backbones.kernels.products import multiply
 
 
-class Linear(nn.Module):
+class Linear(Fusable):
     """No bias, so it is equivariant on the channels of any irrep."""
 
     def __init__(self, inputs: int, outputs: int, gain: float = 1.0, start: float = 1.0) -> None:
@@ -23,7 +25,13 @@ class Linear(nn.Module):
         self.scale = gain / inputs**0.5
 
     def forward(self, values: Tensor) -> Tensor:  # [..., inputs] → [..., outputs]
-        return values @ (self.weight * self.scale)
+        return multiply([values], [self.weight], [self.scale], self.fused)[0]
+
+
+def apply_linears(linears: Sequence[Any], values: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Each `Linear` on its own values, in one call."""
+    weights, scales = [linear.weight for linear in linears], [linear.scale for linear in linears]
+    return multiply(values, weights, scales, all(linear.fused for linear in linears))
 
 
 class Affine(Linear):
@@ -35,7 +43,7 @@ class Affine(Linear):
         self.gain = gain
 
     def forward(self, values: Tensor) -> Tensor:  # [rows, inputs] → [rows, outputs]
-        return torch.addmm(self.bias, values, self.weight * self.scale, beta=self.gain)
+        return super().forward(values).add_(self.bias, alpha=self.gain)
 
 
 class HeadLinear(nn.Module):
@@ -64,7 +72,8 @@ class IrrepsLinear(nn.Module):
         )
 
     def forward(self, features: Features) -> Features:
-        return {irrep: linear(features[irrep]) for irrep, linear in zip(self.irreps, self.maps.values(), strict=True)}
+        results = apply_linears(list(self.maps.values()), [features[irrep] for irrep in self.irreps])
+        return dict(zip(self.irreps, results, strict=True))
 
 
 class Elements(NamedTuple):
@@ -72,9 +81,10 @@ class Elements(NamedTuple):
 
     one_hot: Tensor  # [atoms, kept elements]
     kept: Tensor | None  # [kept elements] their positions in the model's list; None for all
+    count: int  # in that list
 
-    def pick(self, weights: Tensor) -> Tensor:  # [elements, ...] → [kept elements, ...]
-        return weights if self.kept is None else weights.index_select(0, self.kept)
+    def pick(self, weights: Tensor) -> Tensor:  # [elements × rows, columns] → [kept elements × rows, columns]
+        return weights if self.kept is None else weights.unflatten(0, (self.count, -1))[self.kept].flatten(0, 1)
 
 
 class ElementLinear(nn.Module):
@@ -83,15 +93,15 @@ class ElementLinear(nn.Module):
     def __init__(self, elements: int, inputs: Mapping[Irrep, int], outputs: Mapping[Irrep, int]) -> None:
         super().__init__()
         self.linear = IrrepsLinear({irrep: elements * channels for irrep, channels in inputs.items()}, outputs)
-        self.elements = elements
 
     def forward(self, features: Features, elements: Elements) -> Features:
-        results, mask = {}, elements.one_hot[:, None, :, None]
-        for irrep, linear in zip(self.linear.irreps, self.linear.maps.values(), strict=True):
-            assert isinstance(linear, Linear)
-            weight = elements.pick(linear.weight.unflatten(0, (self.elements, -1))).flatten(0, 1)
-            results[irrep] = (features[irrep].unsqueeze(2) * (mask * linear.scale)).flatten(2) @ weight
-        return results
+        mask, irreps = elements.one_hot[:, None, :, None], self.linear.irreps
+        linears: list[Any] = list(self.linear.maps.values())
+        spread = [(features[irrep].unsqueeze(2) * mask).flatten(2) for irrep in irreps]
+        weights, scales = [elements.pick(linear.weight) for linear in linears], [linear.scale for linear in linears]
+        return dict(
+            zip(irreps, multiply(spread, weights, scales, all(linear.fused for linear in linears)), strict=True)
+        )
 
 
 def perceptron(widths: Sequence[int]) -> nn.Sequential:

@@ -11,7 +11,8 @@ from backbones.kernels.compiler import find_compiler, load_library
 from backbones.kernels.fused import Compiled
 from backbones.kernels.generate import generate_c
 
-_OPERATIONS_PER_THREAD = 400_000  # scalar operations; fewer finish before a second thread has woken
+_COSTS = {"sigmoid": 20, "exp": 15, "sin": 100, "cos": 100, "rsqrt": 20}  # in additions
+_OPERATIONS_PER_THREAD = 20_000  # vector operations; fewer finish before a second thread has woken
 
 
 class CCompiled(Compiled):
@@ -20,7 +21,7 @@ class CCompiled(Compiled):
         assert compiler is not None
         source = generate_c(self.program, self.channels, self.dtype == torch.float32, compiler.vector_bytes)
         self.function = load_library(source, compiler).run
-        self.work_per_row = self.channels * len(self.program.nodes)
+        self.work_per_row = -(-self.channels // 16) * sum(_COSTS.get(node.operation, 1) for node in self.program.nodes)
 
     def run(self, rows: int, inputs: list[Tensor], shapes: Sequence[Any], indices: Sequence[Tensor]) -> list[Tensor]:
         outputs = [inputs[0].new_empty(shapes[slot]) for slot in self.output_slots]

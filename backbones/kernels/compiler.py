@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tempfile
 from functools import cache
+from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,6 +72,7 @@ def _writable_folder() -> Path:
 
 
 def load_library(source: str, compiler: Compiler) -> ctypes.CDLL:
+    source = files("backbones.kernels").joinpath("prelude.h").read_text(encoding="utf-8") + source
     key = "\0".join([source, *compiler.command, *sorted(compiler.macros.splitlines())])
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
     if not os.access(path, os.R_OK):

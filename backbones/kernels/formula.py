@@ -12,7 +12,7 @@ from e3nn import o3
 Block: TypeAlias = Any
 """The components of one row and one channel. Use it like an array, and index or sum its leading axes only."""
 
-Function: TypeAlias = Literal["sigmoid", "exp", "sin", "cos", "rsqrt", "relu"]
+Function: TypeAlias = Literal["sigmoid", "exp", "sin", "cos", "rsqrt", "reciprocal", "relu"]
 
 SHARED = -1
 """As `at`: the operand has one row, which all rows use."""

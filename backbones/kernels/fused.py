@@ -53,6 +53,22 @@ class Compiled(ABC):
         return tuple(outputs)
 
 
+def wanted_gradients(ctx: Any) -> tuple[bool, ...]:
+    """For each tensor input. The pass that gives a training step its forces wants none for the weights."""
+    needs = ctx.needs_input_grad[1:]
+    if not torch.is_grad_enabled():
+        return needs
+    nodes = iter([node for node, _ in ctx.next_functions if node is not None])
+    return tuple([needed and _will_run(next(nodes)) for needed in needs])
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # its answer for a leaf whose gradient was asked for
+        return True
+
+
 class _Launch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Compiled, int, Sequence[Tensor], Sequence[Any]], *inputs: Tensor | None) -> Any:
@@ -65,7 +81,7 @@ class _Launch(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         compiled, rows, indices, _ = ctx.call
         inputs = ctx.saved_tensors
-        derivative = compiled.derivative(ctx.needs_input_grad[1:], tuple([g is not None for g in gradients]))
+        derivative = compiled.derivative(wanted_gradients(ctx), tuple([g is not None for g in gradients]))
         shapes = [None if tensor is None else tensor.shape for tensor in inputs]
         if torch.is_grad_enabled():
             return None, *_Launch.apply((derivative, rows, indices, shapes), *inputs, *gradients)

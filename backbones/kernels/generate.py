@@ -1,6 +1,7 @@
 """Write a program as C, with channels in the lanes of a vector."""
 
 from importlib.resources import files
+from itertools import zip_longest
 
 from backbones.kernels.formula import SHARED
 from backbones.kernels.program import Operand, Place, Program, row_length
@@ -28,6 +29,8 @@ def generate_c(program: Program, channels: int, single: bool, vector_bytes: int)
             f"#define SINGLE {int(single)}",
             f"#define CHANNELS {channels}",
             f"#define WIDTH {width}",
+            f"#define EVEN_LANES {', '.join(map(str, range(0, 2 * width, 2)))}",
+            f"#define ODD_LANES {', '.join(map(str, range(1, 2 * width, 2)))}",
             f"#define INPUTS {len(program.inputs)}",
             f"#define OUTPUTS {len(program.outputs)}",
             f"#define INDICES {(max(reached_by) >> 2).bit_length()}",
@@ -37,16 +40,28 @@ def generate_c(program: Program, channels: int, single: bool, vector_bytes: int)
             "static void run_rows(Span rows, real *const *data, const int64_t *const *index) {",
             "for (int64_t row = rows.begin; row < rows.end; row++) {",
             *pointers,
-            *writer.before,
+            *(f"vec total{n} = {{0}};" for n in range(len(writer.sums))),
             '_Pragma("GCC unroll 1") for (int next = 0; next < CHANNELS; next += WIDTH) {',
             "const int c = next + WIDTH > CHANNELS ? CHANNELS - WIDTH : next;",
             "const vec fresh = fresh_lanes(next - c);",
             *writer.per_channel,
             "}",
-            *writer.after,
+            *_sum_lanes(writer.sums, width),
             "}}",
         ]
     )
+
+
+def _sum_lanes(assignments: list[str], width: int) -> list[str]:
+    """Sum the lanes of `width` totals at a time."""
+    lines = []
+    for start in range(0, len(assignments), width):
+        group = assignments[start : start + width]
+        level = [f"total{start + n}" for n in range(len(group))]
+        for _ in range(width.bit_length() - 1):
+            level = [f"fold({a}, {b})" for a, b in zip_longest(level[::2], level[1::2], fillvalue="SPLAT(0)")]
+        lines += [f"vec sums{start} = {level[0]};", *(f"{target} sums{start}[{n}];" for n, target in enumerate(group))]
+    return lines
 
 
 class _RowWriter:
@@ -55,9 +70,8 @@ class _RowWriter:
     def __init__(self, program: Program, channels: int, overlapping: bool) -> None:
         self.program, self.channels, self.overlapping = program, channels, overlapping
         self.pointers: dict[tuple[str, int | None], str] = {}
-        self.before: list[str] = []
         self.per_channel: list[str] = []
-        self.after: list[str] = []
+        self.sums: list[str] = []  # where the sum over channels of each total goes
         self.loaded: set[int] = set()
         self.scattered = {place.slot for place in program.stores if place.at is not None}
 
@@ -104,7 +118,5 @@ class _RowWriter:
         if operand.channelwise:
             self.per_channel.append(f"{address} {assign} {value};")
         else:
-            total = f"total{len(self.before)}"
-            self.before.append(f"vec {total} = {{0}};")
-            self.per_channel.append(f"{total} += {value};")
-            self.after.append(f"{address} {assign} sum_lanes({total});")
+            self.per_channel.append(f"total{len(self.sums)} += {value};")
+            self.sums.append(f"{address} {assign}")

@@ -13,11 +13,14 @@ from backbones.kernels.plain import TorchRows
 from backbones.kernels.triton_launch import TritonCompiled, wants_triton
 
 
-class Kernel(nn.Module):
+class Fusable(nn.Module):
+    fused = True
+
+
+class Kernel(Fusable):
     def __init__(self, formula: Formula, channels: int = 1) -> None:
         super().__init__()
         self.formula, self.channels = formula, channels
-        self.fused = True
 
     def back_end(self, operand: Tensor) -> type[Compiled] | None:
         """None for plain torch."""
@@ -41,5 +44,5 @@ class Kernel(nn.Module):
 def set_fused(model: nn.Module, fused: bool) -> None:
     """Choose between generated kernels, where they can run, and plain torch. Weights are the same for both."""
     for module in model.modules():
-        if isinstance(module, Kernel):
+        if isinstance(module, Fusable):
             module.fused = fused

@@ -76,6 +76,7 @@ _SLOPES: dict[str, Callable[[Symbol, Symbol], Symbol]] = {
     "sin": lambda x, y: x.apply("cos"),
     "cos": lambda x, y: x.apply("sin") * -1,
     "rsqrt": lambda x, y: y * y * y * -0.5,
+    "reciprocal": lambda x, y: y * y * -1,
     "relu": lambda x, y: x.apply("step"),
 }
 

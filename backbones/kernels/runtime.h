@@ -1,12 +1,11 @@
 // The loop around a generated row function. The generator defines, before this file:
-//   real, SINGLE, CHANNELS, WIDTH (channels in a vector), INPUTS, OUTPUTS, INDICES,
+//   real, SINGLE, CHANNELS, WIDTH (channels in a vector), EVEN_LANES, ODD_LANES, INPUTS, OUTPUTS, INDICES,
 //   and for each operand (inputs, then outputs) ROW_LENGTH and REACHED_BY.
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define INLINE static inline __attribute__((always_inline))
 #define OPERANDS (INPUTS + OUTPUTS)
 
 // Bits of REACHED_BY. Index tensor n has the bit BY_INDEX << n.
@@ -27,15 +26,19 @@ typedef real vec __attribute__((vector_size(WIDTH * sizeof(real)), aligned(sizeo
     }
 LANEWISE(vec_sin, sin(x))
 LANEWISE(vec_cos, cos(x))
-LANEWISE(vec_rsqrt, 1 / sqrt(x))
+INLINE vec vec_reciprocal(vec x) { return 1 / x; }
+INLINE vec vec_rsqrt(vec x) {
+    for (int lane = 0; lane < WIDTH; lane++) x[lane] = SINGLE ? sqrtf(x[lane]) : sqrt(x[lane]);
+    return 1 / x;
+}
 
-typedef __typeof__((vec){0} < (vec){0}) mask;
+typedef __typeof__(__builtin_choose_expr(SINGLE, (int32_t)0, (int64_t)0)) mask __attribute__((vector_size(sizeof(vec))));
 INLINE vec choose(mask where, vec yes, vec no) { return (vec)((where & (mask)yes) | (~where & (mask)no)); }
 INLINE vec vec_relu(vec x) { return choose(x < SPLAT(0), SPLAT(0), x); }
 INLINE vec vec_step(vec x) { return choose(x > SPLAT(0), SPLAT(1), SPLAT(0)); }
 
+// exp x = 2^n exp r with |r| <= ln(2) / 2, where 7 Taylor terms reach float32's precision, and 13 float64's.
 #if SINGLE
-// exp x = 2^n exp r with |r| <= ln(2) / 2, where seven Taylor terms reach float32's precision.
 INLINE vec vec_exp(vec x) {
     x = choose(x < SPLAT(-80), SPLAT(-80), choose(x > SPLAT(80), SPLAT(80), x));
     vec rounded = x * 1.44269504f + 0x1.8p23f;  // leaves n in the lowest bits
@@ -45,24 +48,20 @@ INLINE vec vec_exp(vec x) {
     return (1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * tail)))) * (vec)((((mask)rounded + 127) & 255) << 23);
 }
 #else
-LANEWISE(vec_exp, exp(x))
+INLINE vec vec_exp(vec x) {
+    x = choose(x < SPLAT(-700), SPLAT(-700), choose(x > SPLAT(700), SPLAT(700), x));
+    vec rounded = x * 1.4426950408889634 + 0x1.8p52;
+    vec n = rounded - 0x1.8p52;
+    vec r = x - n * 0x1.62e42fee00000p-1 - n * 0x1.a39ef35793c76p-33, series = SPLAT(1);
+    _Pragma("GCC unroll 13") for (int k = 13; k > 0; k--) series = 1 + series * (r * (1.0 / k));
+    return series * (vec)((((mask)rounded + 1023) & 2047) << 52);
+}
 #endif
 INLINE vec vec_sigmoid(vec x) { return 1 / (1 + vec_exp(-x)); }
 
-// Adds halves, so the sum takes log2(WIDTH) vector steps.
-#define FOLD(lanes) \
-    if (WIDTH >= 2 * lanes) { \
-        typedef real half __attribute__((vector_size(lanes * sizeof(real)))); \
-        half low, high; \
-        memcpy(&low, &v, sizeof low); \
-        memcpy(&high, (real *)&v + lanes, sizeof high); \
-        low += high; \
-        memcpy(&v, &low, sizeof low); \
-    }
-INLINE real sum_lanes(vec v) {
-    FOLD(8) FOLD(4) FOLD(2) FOLD(1)
-    return v[0];
-}
+// The sums of neighbouring lanes: those of a in its first half, then those of b.
+// So log2(WIDTH) rounds turn WIDTH vectors into one, whose lane n is the sum of vector n.
+INLINE vec fold(vec a, vec b) { return PICK(a, b, EVEN_LANES) + PICK(a, b, ODD_LANES); }
 
 // Where WIDTH does not divide CHANNELS, the last vector steps back over lanes that are already summed.
 INLINE vec fresh_lanes(int repeated) {

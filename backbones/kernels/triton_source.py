@@ -9,6 +9,7 @@ _FUNCTIONS = {
     "sin": "tl.sin({0})",
     "cos": "tl.cos({0})",
     "rsqrt": "1 / tl.sqrt({0})",
+    "reciprocal": "1 / {0}",
     "relu": "tl.where({0} < 0, zero, {0})",
     "step": "tl.where({0} > 0, zero + 1, zero)",
 }

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from backbones.kernels import SHARED, Block, Kernel, Rows
-from backbones.linear import HeadLinear, Linear
+from backbones.linear import HeadLinear, Linear, apply_linears
 from range_e3.config import ModelConfig
 
 STRUCTURE = 0
@@ -34,6 +34,21 @@ class ScoreFormula:
 
     def activate(self, rows: Rows, block: Block) -> Block:
         return rows.silu(block) if self.smooth else block * 0.01 + rows.apply("relu", block) * 0.99
+
+
+@dataclass(frozen=True)
+class SoftmaxFormula:
+    """Over an atom's choices. Here the channels are the heads."""
+
+    choices: int
+
+    def __call__(self, rows: Rows) -> None:
+        scores = rows.read(0, (self.choices,))
+        largest = scores[0]
+        for score in scores[1:]:
+            largest = largest + rows.apply("relu", score - largest)
+        weights = rows.apply("exp", scores - largest)
+        rows.add(0, weights * rows.apply("reciprocal", weights.sum(0)))
 
 
 @dataclass(frozen=True)
@@ -88,6 +103,8 @@ class Scores(nn.Module):
 
 
 def softmax_over_atoms(scores: Tensor, structure: Tensor, structures: int) -> Tensor:  # [atoms, masters, heads]
+    if structures == 1:
+        return scores.movedim(0, -1).softmax(-1).movedim(-1, 0)  # several times faster along the last axis
     zeros = scores.new_zeros(structures, *scores.shape[1:])
     index = structure[:, None, None].expand_as(scores)
     largest = zeros.scatter_reduce(0, index, scores.detach(), "amax", include_self=False)
@@ -115,9 +132,9 @@ class Aggregate(nn.Module):
         masters: Tensor,  # [structures, masters, master_channels]
         structure: Tensor,  # [atoms]
     ) -> tuple[Tensor, Tensor]:  # like `masters`; α [atoms, masters, heads]
-        scores = self.scores(structure, self.key(encoded), self.query(masters))
-        weights = softmax_over_atoms(scores, structure, len(masters))
-        values = self.value(encoded if self.encoded_values else scalars)
+        inputs = [masters, encoded, encoded if self.encoded_values else scalars]
+        queries, keys, values = apply_linears([self.query, self.key, self.value], inputs)
+        weights = softmax_over_atoms(self.scores(structure, keys, queries), structure, len(masters))
         return self.pool([weights, values], [masters.shape], [structure])[0], weights
 
 
@@ -134,6 +151,7 @@ class Broadcast(nn.Module):
             self.query = Linear(channels + encoding, width)
             self.key = HeadLinear(heads, width)
             self.scores = Scores(config, config.self_loop)
+            self.softmax = Kernel(SoftmaxFormula(config.masters + config.self_loop), heads)
         if self.self_loop:
             self.own_key = Linear(channels, width)  # the paper's Q + K_self, which only ever act as a sum
             self.own_value = Linear(channels, width)
@@ -150,14 +168,16 @@ class Broadcast(nn.Module):
         gate: Tensor | None,  # [structures, masters, 1]
         structure: Tensor,  # [atoms]
     ) -> tuple[Tensor, Tensor]:  # [atoms, master_channels]; β [atoms, masters + self-loop, heads]
+        sources = {"query": encoded, "own_key": scalars, "factor": encoding, "own_value": scalars}
+        present = {name: linear for name in sources if (linear := self._modules.get(name)) is not None}
+        mapped = dict(
+            zip(present, apply_linears(list(present.values()), [sources[name] for name in present]), strict=True)
+        )
         if self.has_choice:
-            own = [self.own_key(scalars)] if self.self_loop else []
-            weights = self.scores(structure, self.query(encoded), self.key(masters), *own).softmax(1)
+            own = [mapped.pop("own_key")] if self.self_loop else []
+            scores = self.scores(structure, mapped.pop("query"), self.key(masters), *own)
+            (weights,) = self.softmax([scores], [scores.shape])
         else:
             weights = scalars.new_ones(len(scalars), 1, self.heads)
-        inputs = [weights, self.value(masters) if gate is None else self.value(masters) * gate]
-        if self.factor is not None:
-            inputs.append(self.factor(encoding))
-        if self.self_loop:
-            inputs.append(self.own_value(scalars))
+        inputs = [weights, self.value(masters) if gate is None else self.value(masters) * gate, *mapped.values()]
         return self.mix(inputs, [(len(scalars), masters.shape[-1])], [structure])[0], weights

@@ -15,7 +15,7 @@ from range_e3.config import ModelConfig
 from range_e3.long_range.attention import Aggregate, Broadcast
 from range_e3.long_range.base import LongRange
 from range_e3.long_range.cell_waves import WINDOWS, cell_waves
-from range_e3.long_range.encoding import centroid_offsets, encode, encoding_size, inverse_gyration_squared
+from range_e3.long_range.encoding import Encoding, encoding_size
 from range_e3.long_range.size_gate import SizeGate
 from range_e3.long_range.tensors import MasterTensors
 
@@ -72,7 +72,7 @@ class RangeBlock(nn.Module):
 class Range(LongRange):
     def __init__(self, config: ModelConfig, backbone: Backbone, calibration: Calibration) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.encoding = config, Encoding(config)
         self.masters = nn.Parameter(torch.randn(config.masters, config.master_channels))
         self.gate = (
             SizeGate(config.masters, calibration.atom_range) if config.size_gate and config.masters > 1 else None
@@ -90,14 +90,12 @@ class Range(LongRange):
         )
 
     def start(self, batch: Batch, edges: Edges, features: Features) -> RangeState:
-        offsets = centroid_offsets(batch).to(self.masters.dtype)
-        inverse_g2 = inverse_gyration_squared(offsets, batch)
-        encoding = encode(self.config, offsets, inverse_g2, batch)
+        encoding, direction = self.encoding(batch, self.masters.dtype)
         if self.config.periodic_encoding:
             encoding = torch.cat([encoding, cell_waves(batch).to(encoding.dtype)], dim=1)
         gate = None if self.gate is None else self.gate(batch.sizes, batch.pbc.any(1))[:, :, None]
         masters = self.masters.expand(len(batch), -1, -1)
-        return RangeState(batch.structure, edges, encoding, offsets * inverse_g2.sqrt(), gate, masters)
+        return RangeState(batch.structure, edges, encoding, direction, gate, masters)
 
     def exchange(
         self, layer: int, features: Features, local: LayerOutput, state: RangeState

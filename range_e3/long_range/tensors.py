@@ -2,7 +2,7 @@
 
 Attention weights stay invariant, and tensors are only weighted, summed and contracted with their own kind, so O(3)
 equivariance is exact. No norm is taken: on symmetric structures pooled tensors are zero, where a root has no gradient.
-In the formulas a row is an atom and the channels are those of one head.
+In the formulas a row is an atom. Each channel has the attention weights of its head.
 """
 
 from dataclasses import dataclass
@@ -26,22 +26,18 @@ WEIGHTS, GATES, DIRECTION, TENSORS = range(4)  # the formulas' inputs; TENSORS i
 @dataclass(frozen=True)
 class _TensorFormula:
     masters: int
-    heads: int
     degree: int
-    self_loop: bool
     harmonics: bool
 
-    def local_tensors(self, rows: Rows, role: int) -> list[Block]:  # each [2 l + 1, heads]
+    def local_tensors(self, rows: Rows, role: int) -> list[Block]:  # each [2 l + 1]
         """(1 + gate) W A_i^(l) + gate' Y_l(u_i / g). An atom sends role 0, and probes the field with role 1."""
-        gates = rows.read(GATES, (2, 1 + self.harmonics, self.degree, self.heads))[role]
+        gates = rows.read(GATES, (2, 1 + self.harmonics, self.degree))[role]
         degrees = range(1, self.degree + 1)
-        tensors = [
-            (gates[0, l - 1] + 1) * rows.read(TENSORS + l - 1, (2 * l + 1, 2, self.heads))[:, role] for l in degrees
-        ]
+        tensors = [(gates[0, l - 1] + 1) * rows.read(TENSORS + l - 1, (2 * l + 1, 2))[:, role] for l in degrees]
         if not self.harmonics:
             return tensors
         solid = solid_harmonics(rows, rows.read(DIRECTION, (3,), channelwise=False), self.degree)
-        return [tensors[n] + gates[1, n] * solid[n][:, None] for n in range(self.degree)]
+        return [tensors[n] + gates[1, n] * solid[n] for n in range(self.degree)]
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ class TensorPoolFormula(_TensorFormula):
     """T_I^(l) = Σ_i α_Ii source_i^(l)."""
 
     def __call__(self, rows: Rows) -> None:
-        weights = rows.read(WEIGHTS, (self.masters, self.heads), channelwise=False)
+        weights = rows.read(WEIGHTS, (self.masters,))
         for slot, source in enumerate(self.local_tensors(rows, role=0)):
             rows.add(slot, weights[:, None] * source, at=STRUCTURE)
 
@@ -61,10 +57,10 @@ class TensorMixFormula(_TensorFormula):
     returned: tuple[int, ...]
 
     def __call__(self, rows: Rows) -> None:
-        weights = rows.read(WEIGHTS, (self.masters + self.self_loop, self.heads), channelwise=False)[: self.masters]
+        weights = rows.read(WEIGHTS, (self.masters,))
         overlaps = []
         for l, probe in enumerate(self.local_tensors(rows, role=1), start=1):
-            tensors = rows.read(TENSORS + self.degree + l - 1, (self.masters, 2 * l + 1, self.heads), at=STRUCTURE)
+            tensors = rows.read(TENSORS + self.degree + l - 1, (self.masters, 2 * l + 1), at=STRUCTURE)
             field = (weights[:, None] * tensors).sum(0)
             overlaps.append((field * probe).sum(0) * (2 * l + 1) ** -0.5)
             if l in self.returned:
@@ -73,6 +69,8 @@ class TensorMixFormula(_TensorFormula):
 
 
 class MasterTensors(nn.Module):
+    head_of_channel: Tensor
+
     def __init__(
         self,
         config: ModelConfig,
@@ -100,10 +98,15 @@ class MasterTensors(nn.Module):
         outputs = {irrep: count for count, irrep in features if config.tensor_write_back}
         self.write_back = IrrepsLinear(own, outputs, start=start)
 
-        common = (config.masters, config.heads, config.master_degree, config.self_loop, config.solid_harmonics)
+        heads = torch.arange(config.masters * config.heads).repeat_interleave(width // config.heads)
+        self.register_buffer("head_of_channel", heads, persistent=False)
+        common = (config.masters, config.master_degree, config.solid_harmonics)
         returned = tuple(irrep.l for irrep in self.write_back.irreps)
-        self.pool = Kernel(TensorPoolFormula(*common), width // config.heads)
-        self.mix = Kernel(TensorMixFormula(*common, returned), width // config.heads)
+        self.pool = Kernel(TensorPoolFormula(*common), width)
+        self.mix = Kernel(TensorMixFormula(*common, returned), width)
+
+    def _by_channel(self, weights: Tensor) -> Tensor:  # [atoms, masters or more, heads] → [atoms, masters × width]
+        return weights.flatten(1).index_select(1, self.head_of_channel)
 
     def describe_atoms(
         self,
@@ -128,7 +131,9 @@ class MasterTensors(nn.Module):
     ) -> tuple[Features, Tensor]:  # each [structures, masters, 2 l + 1, width]; [structures, masters, master_channels]
         """The masters' tensors, and what their invariants add to the masters' scalars."""
         shapes = [(structures, self.shape[0], irrep.dim, self.shape[1]) for irrep in self.irreps]
-        tensors = dict(zip(self.irreps, self.pool([weights, *atoms], shapes, [structure]), strict=True))
+        tensors = dict(
+            zip(self.irreps, self.pool([self._by_channel(weights), *atoms], shapes, [structure]), strict=True)
+        )
         products = [(tensors[irrep] * partner).sum(2) for irrep, partner in self.partner(tensors).items()]
         return tensors, self.to_masters(torch.asinh(torch.cat(products, dim=-1)))
 
@@ -145,7 +150,7 @@ class MasterTensors(nn.Module):
         gated = [tensor if gate is None else tensor * gate[..., None] for tensor in tensors.values()]
         shapes = [(len(structure), irrep.dim, self.shape[1]) for irrep in self.write_back.irreps]
         overlaps, *fields = self.mix(
-            [weights, *atoms, *gated], [(len(structure), self.invariants), *shapes], [structure]
+            [self._by_channel(weights), *atoms, *gated], [(len(structure), self.invariants), *shapes], [structure]
         )
         update = self.write_back(dict(zip(self.write_back.irreps, fields, strict=True)))
         return add_features(features, update), self.to_atoms(overlaps)
