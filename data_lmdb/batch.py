@@ -27,6 +27,8 @@ class Pairs:
         vectors = batch.positions.index_select(0, self.second) - batch.positions.index_select(0, self.first)
         if not batch.may_be_periodic:
             return vectors
+        if len(batch) == 1:
+            return vectors + self.shift.to(vectors.dtype) @ batch.cell[0]
         return vectors + (self.shift[:, :, None] * batch.cell[batch.structure[self.first]]).sum(1)
 
     def to(self, device: torch.device | str) -> "Pairs":

@@ -14,6 +14,7 @@ from data_lmdb import InputError, Structure, collate
 from range_e3.force_field import ForceField
 from range_e3.freezing import freeze
 from range_e3.model_file import load
+from range_e3.predictor import Predictor
 
 
 class Calculator(calculator.Calculator):
@@ -30,6 +31,7 @@ class Calculator(calculator.Calculator):
         if isinstance(model, ForceField) and options:
             raise TypeError(f"{', '.join(options)} can be set only when the model is given as a path.")
         self.model = freeze(model if isinstance(model, ForceField) else load(model, **options), tables)
+        self._predictor = Predictor(self.model)
         self._state: tuple[float, float] | None = None  # charge and spin of the results
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
@@ -55,7 +57,7 @@ class Calculator(calculator.Calculator):
         # In a periodic cell it costs little, and a barostat asks for it after the forces.
         with_stress = has_volume and ("stress" in properties or bool(structure.pbc.any()))
         with torch.inference_mode(False):  # forces need autograd, whatever the caller has switched off
-            prediction = self.model(collate([structure]).to(self.model.device), stress=with_stress)
+            prediction = self._predictor(collate([structure]).to(self.model.device), stress=with_stress)
         energy = prediction.energy.item()
         if not math.isfinite(energy + prediction.forces.sum().item()):
             raise InputError("The energy or a force is not finite. Check that no two atoms are in the same place.")

@@ -5,8 +5,8 @@ processors the products run in products.c.
 """
 
 import struct
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from backbones.kernels.compiler import find_compiler, load_library
 from backbones.kernels.fused import wanted_gradients
+from backbones.kernels.tape import run_compiled
 
 SMALLEST = 200_000  # multiplications; below this, torch's lighter call wins
 SOURCE = files("backbones.kernels") / "products.c"
@@ -78,20 +79,26 @@ def _derivative(terms: tuple[Term, ...], wanted: tuple[bool, ...], given: tuple[
 
 
 def _launch(terms: Sequence[Term], shapes: Sequence[Any], inputs: Sequence[Any]) -> tuple[Tensor | None, ...]:
+    reads: list[Any] = [None] * len(inputs)
     outputs: list[Any] = [None] * len(shapes)
-    packed, alive, size = b"", [], 0
-    for out, a, a_turned, b, b_turned, scale in terms:
-        left, right, adds = inputs[a].contiguous(), inputs[b].contiguous(), outputs[out] is not None
-        alive += [left, right]
-        if not adds:
-            outputs[out] = left.new_empty(shapes[out])
-        sides = (left.shape[:-1].numel(), left.shape[-1])
-        (rows, depth), columns = sides[::-1] if a_turned else sides, shapes[out][-1]
-        pointers = (outputs[out].data_ptr(), left.data_ptr(), right.data_ptr())
-        packed += _PRODUCT.pack(*pointers, rows, columns, depth, a_turned, b_turned, adds, scale)
-        size += rows * columns * depth
-    _library()(packed, len(terms), max(1, min(torch.get_num_threads(), size // SMALLEST)))
+    for out, a, _, b, _, _ in terms:
+        reads[a], reads[b] = (inputs[slot].contiguous() if reads[slot] is None else reads[slot] for slot in (a, b))
+        if outputs[out] is None:
+            outputs[out] = reads[a].new_empty(shapes[out])
+    run_compiled(partial(_bind, terms), reads, outputs)
     return tuple(outputs)
+
+
+def _bind(terms: Sequence[Term], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+    packed, size, started = b"", 0, set()
+    for out, a, a_turned, b, b_turned, scale in terms:
+        sides, columns = (inputs[a].shape[:-1].numel(), inputs[a].shape[-1]), outputs[out].shape[-1]
+        rows, depth = sides[::-1] if a_turned else sides
+        pointers = (outputs[out].data_ptr(), inputs[a].data_ptr(), inputs[b].data_ptr())
+        packed += _PRODUCT.pack(*pointers, rows, columns, depth, a_turned, b_turned, out in started, scale)
+        size += rows * columns * depth
+        started.add(out)
+    return partial(_library(), packed, len(terms), max(1, min(torch.get_num_threads(), size // SMALLEST)))
 
 
 class _Products(torch.autograd.Function):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from data_lmdb import Batch, Pairs, find_pairs
 from range_e3.force_field import ForceField
+from range_e3.predictor import Predictor
 
 
 class ModelForces:
@@ -13,7 +14,7 @@ class ModelForces:
 
     def __init__(self, model: ForceField, batch: Batch, skin: float) -> None:
         self.model, self.batch, self.skin = model, batch, skin
-        self.searches = 0
+        self.predictor, self.searches = Predictor(model, patience=0), 0
 
     def search(self, positions: Tensor) -> None:  # [replicas, atoms, 3]
         moved = replace(self.batch, positions=positions.flatten(0, 1))
@@ -27,5 +28,5 @@ class ModelForces:
         if positions.is_cpu:  # pairs past the cutoff add nothing, but a GPU would have to wait for their count
             (near,) = (pairs.vectors(batch).square().sum(1) < self.model.config.cutoff**2).nonzero(as_tuple=True)
             pairs = Pairs(*(column.index_select(0, near) for column in (pairs.first, pairs.second, pairs.shift)))
-        energy, forces, _ = self.model(replace(batch, pairs=pairs))
+        energy, forces, _ = self.predictor(replace(batch, pairs=pairs))
         return energy, forces.view_as(positions)
