@@ -1,22 +1,28 @@
 """One contender of benchmark.py, in a process and an environment of its own.
 
-Reads a workload as a line of JSON, runs it once and answers with the seconds that it took. Neighbour search and the
-optimiser are left out. Peers pin other versions of e3nn, so each contender imports only what it needs.
+It reads a workload as a line of JSON, repeats it for a moment and answers with the seconds that one call took. Peers
+pin other versions of e3nn, so each contender imports only what it needs.
 """
 
+import importlib
 import json
 import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import count
+from pathlib import Path
 from typing import Any
 
 import ase.io
 import numpy as np
 import torch
-from ase import Atoms
+from ase import Atoms, units
+from ase.md.langevin import Langevin
 
 CUTOFF, ELEMENTS, MEAN_NEIGHBOURS = 5.0, [1, 6, 8], 30.0
+TURN_SECONDS = 0.15
+MD_STEPS = 20  # of 1 fs; then the atoms go back, since random weights do not hold a molecule together
 Step = Callable[[], Any]
 
 
@@ -25,89 +31,242 @@ def differentiate(energy: torch.Tensor, forces: torch.Tensor, model: torch.nn.Mo
     (energy.square().mean() + forces.square().mean()).backward()
 
 
-def ours(structures: Sequence[Atoms], training: bool, **options: Any) -> Step:
-    from dataclasses import replace
-
-    from data_lmdb import Structure, collate, find_pairs
-    from range_e3 import build_model
-
-    model = build_model(ELEMENTS, cutoff=CUTOFF, **options).train(training).requires_grad_(training)
-    batch = collate([Structure.from_atoms(atoms) for atoms in structures])
-    batch = replace(batch, pairs=find_pairs(batch, CUTOFF))
-
-    def step() -> None:
-        energy, forces, _ = model(batch)
-        if training:
-            differentiate(energy, forces, model)
-
-    return step
+def cycling(step: Step, restart: Step) -> Step:
+    numbers = count()
+    return lambda: (next(numbers) % MD_STEPS == 0 and restart(), step())
 
 
-def mace_torch(structures: Sequence[Atoms], training: bool, compiled: bool = False) -> Step:
-    from mace import data, modules, tools  # first: it sets up the e3nn that it pins
-    from mace.calculators import MACECalculator
+def ase_md(atoms: Atoms, calculator: Any) -> Step:
+    atoms.calc, start = calculator, atoms.positions.copy()
+    atoms.set_momenta(
+        np.random.default_rng(0).normal(size=start.shape) * np.sqrt(units.kB * 300 * atoms.get_masses())[:, None]
+    )
+    dynamics = Langevin(atoms, units.fs, temperature_K=300, friction=0.001 / units.fs)
+    return cycling(dynamics.step, lambda: atoms.set_positions(start))
 
-    # isort: split
-    from e3nn import o3
 
-    interaction = modules.interaction_classes["RealAgnosticResidualInteractionBlock"]
-    model = modules.ScaleShiftMACE(
-        r_max=CUTOFF,
-        num_bessel=8,
-        num_polynomial_cutoff=5,
-        max_ell=3,
-        interaction_cls=interaction,
-        interaction_cls_first=interaction,
-        num_interactions=2,
-        num_elements=len(ELEMENTS),
-        hidden_irreps=o3.Irreps("128x0e+128x1o"),
-        MLP_irreps=o3.Irreps("16x0e"),
-        atomic_energies=np.zeros(len(ELEMENTS)),
-        avg_num_neighbors=MEAN_NEIGHBOURS,
-        atomic_numbers=ELEMENTS,
-        correlation=3,
-        gate=torch.nn.functional.silu,
-        radial_MLP=[64, 64, 64],
-        atomic_inter_scale=1.0,
-        atomic_inter_shift=0.0,
-        heads=["Default"],
-    ).requires_grad_(training)
-    if compiled:
-        model = MACECalculator(models=model, compile_mode="default", default_dtype="float32").models[0]
-    table = tools.AtomicNumberTable(ELEMENTS)
-    graphs = [data.AtomicData.from_config(data.config_from_atoms(atoms), table, CUTOFF) for atoms in structures]
-    batch = tools.torch_geometric.Batch.from_data_list(graphs).to_dict()
+class Ours:
+    modules = ("range_e3",)
 
-    def step() -> None:
-        inputs = batch | {name: batch[name].detach().clone() for name in ("positions", "node_attrs")}
-        if compiled:  # as its calculator does
-            inputs["positions"].requires_grad_()
-            inputs["node_attrs"].requires_grad_()
-        result = model(inputs, training=training or compiled)
-        if training:
-            differentiate(result["energy"], result["forces"], model)
+    def __init__(self, folder: Path, device: str, imported: bool = False, frozen: bool = True, **options: Any) -> None:
+        import range_e3
+        from range_e3.predictor import Predictor
 
-    return step
+        if imported and (folder / "mace.safetensors").exists():
+            model = range_e3.attach_masters(range_e3.load(folder / "mace.safetensors"), **options)
+        else:
+            model = range_e3.build_model(ELEMENTS, cutoff=CUTOFF, **options)
+        self.model, self.frozen = model.to(device), range_e3.freeze(model.to(device), tables=frozen)
+        self.predictor = (lambda: Predictor(self.frozen, patience=0)) if frozen else (lambda: self.frozen)
+
+    def batch(self, structures: Sequence[Atoms]) -> Any:
+        from dataclasses import replace
+
+        from data_lmdb import Structure, collate, find_pairs
+
+        batch = collate([Structure.from_atoms(atoms) for atoms in structures])
+        return replace(batch, pairs=find_pairs(batch, CUTOFF)).to(self.model.device)
+
+    def forces(self, atoms: Atoms) -> Step:
+        predict, batch = self.predictor(), self.batch([atoms])
+        return lambda: predict(batch).forces
+
+    def training(self, structures: Sequence[Atoms]) -> Step:
+        batch = self.batch(structures)
+        return lambda: differentiate(*self.model.train()(batch)[:2], self.model)
+
+    def md(self, atoms: Atoms) -> Step:
+        from range_e3.md.forces import ModelForces
+        from range_e3.md.integrator import Integrator
+        from range_e3.md.watchdog import Watchdog
+
+        batch = self.batch([atoms])
+        forces, start = ModelForces(self.frozen, batch, skin=1.0), batch.positions[None]
+        state = Integrator(
+            forces, start.new_tensor(atoms.get_masses()), torch.ones_like(start[0]) > 0, 1.0, 1.0, 300, 0
+        )
+        state.place(start, velocities := state.thermal_velocities(1))
+        watchdog = Watchdog(state, 300)
+
+        def restart() -> None:
+            state.positions, state.velocities = start, velocities
+
+        return cycling(lambda: (state.step(), watchdog.check(0)), restart)
+
+
+class MaceTorch:
+    modules = ("mace.calculators",)
+
+    def __init__(self, folder: Path, device: str, **options: Any) -> None:
+        from mace.calculators import MACECalculator
+
+        if not (path := folder / "mace.model").exists():
+            torch.save(self.reference(), path)
+        self.calculator = MACECalculator(str(path), device=device, default_dtype="float32", **options)
+        self.model, self.device, self.compiled = self.calculator.models[0], device, "compile_mode" in options
+
+    @staticmethod
+    def reference() -> Any:
+        from e3nn import o3
+        from mace import modules
+
+        torch.manual_seed(0)
+        interaction = modules.interaction_classes["RealAgnosticResidualInteractionBlock"]
+        return modules.ScaleShiftMACE(
+            r_max=CUTOFF,
+            num_bessel=8,
+            num_polynomial_cutoff=5,
+            max_ell=3,
+            interaction_cls=interaction,
+            interaction_cls_first=interaction,
+            num_interactions=2,
+            num_elements=len(ELEMENTS),
+            hidden_irreps=o3.Irreps("128x0e+128x1o"),
+            MLP_irreps=o3.Irreps("16x0e"),
+            atomic_energies=np.zeros(len(ELEMENTS)),
+            avg_num_neighbors=MEAN_NEIGHBOURS,
+            atomic_numbers=ELEMENTS,
+            correlation=3,
+            gate=torch.nn.functional.silu,
+            radial_MLP=[64, 64, 64],
+            atomic_inter_scale=1.0,
+            atomic_inter_shift=0.0,
+            heads=["Default"],
+        )
+
+    def call(self, structures: Sequence[Atoms], training: bool) -> Step:
+        from mace import data, tools
+
+        table = tools.AtomicNumberTable(ELEMENTS)
+        graphs = [data.AtomicData.from_config(data.config_from_atoms(atoms), table, CUTOFF) for atoms in structures]
+        batch = tools.torch_geometric.Batch.from_data_list(graphs).to(self.device).to_dict()
+        self.model.requires_grad_(training)
+
+        def step() -> Any:
+            inputs = batch | {name: batch[name].detach().clone() for name in ("positions", "node_attrs")}
+            if self.compiled:  # as its calculator does
+                inputs["positions"].requires_grad_()
+                inputs["node_attrs"].requires_grad_()
+            result = self.model(inputs, training=training or self.compiled)
+            return differentiate(result["energy"], result["forces"], self.model) if training else result["forces"]
+
+        return step
+
+    def forces(self, atoms: Atoms) -> Step:
+        return self.call([atoms], training=False)
+
+    def training(self, structures: Sequence[Atoms]) -> Step:
+        return self.call(structures, training=True)
+
+    def md(self, atoms: Atoms) -> Step:
+        self.model.requires_grad_(False)
+        return ase_md(atoms, self.calculator)
+
+
+class Nequip:
+    modules = ("nequip.model", "nequip.integrations.ase")
+
+    def __init__(self, folder: Path, device: str, compiled: bool = False) -> None:
+        from nequip.data.transforms import ChemicalSpeciesToAtomTypeMapper, NeighborListTransform
+        from nequip.integrations.ase import NequIPCalculator
+        from nequip.model import NequIPGNNModel
+        from nequip.utils.global_state import set_global_state
+
+        set_global_state()
+        names = ["H", "C", "O"]
+        sizes = {"num_layers": 4, "l_max": 2, "num_features": 32, "radial_mlp_depth": 2, "radial_mlp_width": 64}
+        self.model = NequIPGNNModel(
+            seed=0,
+            model_dtype="float32",
+            type_names=names,
+            r_max=CUTOFF,
+            parity=False,
+            avg_num_neighbors=MEAN_NEIGHBOURS,
+            **sizes,
+        )
+        mapper = ChemicalSpeciesToAtomTypeMapper(names, {name: name for name in names})
+        self.calculator = NequIPCalculator(
+            self.model.eval(), device, transforms=[mapper, NeighborListTransform(CUTOFF)]
+        )
+        if compiled:
+            self.calculator.model = self.compile(folder / "model.nequip.pt2", device)
+
+    def compile(self, path: Path, device: str) -> Any:
+        """Ahead of time, as `nequip-compile --mode aotinductor --target ase` does."""
+        from ase.build import molecule
+        from nequip.nn.compile import DictInputOutputWrapper
+        from nequip.scripts._compile_utils import ASE_TARGET as target
+        from nequip.utils.aot import aot_export_model
+
+        if not path.exists():
+            data = target["data_settings"](
+                self.calculator.atoms_to_data(molecule("CH3CH2OH", cell=[6, 6, 6], pbc=True))
+            )
+            sizes = target["batch_map_settings"]({name: torch.export.Dim(name, min=2) for name in ("node", "edge")})
+            aot_export_model(
+                self.model, torch.device(device), target["input"], target["output"], data, sizes, str(path)
+            )
+        return DictInputOutputWrapper(torch._inductor.aoti_load_package(str(path)), target["input"], target["output"])
+
+    def forces(self, atoms: Atoms) -> Step:
+        self.model.eval().requires_grad_(False)
+        data = self.calculator.atoms_to_data(atoms)
+        return lambda: self.calculator.call_model(dict(data))["forces"]
+
+    def training(self, structures: Sequence[Atoms]) -> Step:
+        from nequip.data import AtomicDataDict
+
+        self.model.train().requires_grad_(True)
+        data = AtomicDataDict.batched_from_list([self.calculator.atoms_to_data(atoms) for atoms in structures])
+        return lambda: differentiate(*map(self.model(dict(data)).get, ("total_energy", "forces")), self.model)  # type: ignore[call-arg]
+
+    def md(self, atoms: Atoms) -> Step:
+        self.model.eval().requires_grad_(False)
+        return ase_md(atoms, self.calculator)
+
+
+def resident_bytes(field: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
 def main() -> None:
     answers, sys.stdout = sys.stdout, sys.stderr  # a peer's banners must not reach the pipe
-    build = {"range-e3": ours, "mace-torch": mace_torch}[sys.argv[1]]
+    package, folder, device, options = sys.argv[1:]
+    kind: Any = {"range-e3": Ours, "mace-torch": MaceTorch, "nequip": Nequip}[package]
+    for module in kind.modules:
+        importlib.import_module(module)
+    on_gpu, bare = device.startswith("cuda"), resident_bytes("VmRSS")
+    contender = cache(lambda: kind(Path(folder), device, **json.loads(options)))
 
-    @cache
-    def prepared(request: str) -> Step:
-        workload = json.loads(request)
-        atoms = ase.io.read(workload["path"], 0)
-        assert isinstance(atoms, Atoms)
-        if not workload["periodic"]:
+    def prepare(task: str, path: str, periodic: bool, repeats: list[int]) -> Step:
+        atoms: Any = ase.io.read(path, 0)
+        if periodic:
+            atoms = Atoms(atoms.numbers, atoms.get_positions(wrap=True), cell=atoms.cell, pbc=True).repeat(repeats)
+        else:
             atoms = Atoms(atoms.numbers, atoms.positions - atoms.positions.mean(0))
-        return build([atoms] * workload["copies"], workload["training"], **json.loads(sys.argv[2]))  # type: ignore[operator]
+        return getattr(contender(), task)([atoms] * repeats[0] if task == "training" else atoms)
 
+    current, step = None, None
     for request in sys.stdin:
-        step = prepared(request)
-        started = time.perf_counter()
-        step()
-        print(time.perf_counter() - started, file=answers, flush=True)
+        arrived = time.perf_counter()
+        if step is None or request != current:
+            current, step = request, prepare(**json.loads(request))
+            Path("/proc/self/clear_refs").write_text("5")  # building the model does not count towards the peak
+            if on_gpu:
+                torch.cuda.reset_peak_memory_stats(device)
+        started, calls = time.perf_counter(), 0
+        while not calls or time.perf_counter() - started < TURN_SECONDS:
+            result, calls = step(), calls + 1
+            if on_gpu:
+                torch.cuda.synchronize(device)
+        ended = time.perf_counter()
+        answer = {
+            "seconds": (ended - started) / calls,
+            "turn_seconds": ended - arrived,
+            "bytes": torch.cuda.max_memory_allocated(device) if on_gpu else resident_bytes("VmHWM") - bare,
+            "forces": result.detach().flatten().tolist() if isinstance(result, torch.Tensor) else None,
+        }
+        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":

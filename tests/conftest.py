@@ -1,4 +1,6 @@
 import os
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,10 +12,12 @@ if not torch.cuda.is_available():  # Triton reads this when it is first imported
 import range_e3  # noqa: E402
 from range_e3.cli import main  # noqa: E402
 
+ROOT = Path(__file__).resolve().parents[1]
+
 
 @pytest.fixture(scope="session")
 def shared():
-    folder = Path(__file__).resolve().parents[2] / "shared"
+    folder = ROOT.parent / "shared"
     if not (folder / "data").is_dir():
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
         give_up("the reference data in ../shared is absent")
@@ -51,3 +55,17 @@ def run(capsys):
         return status or 0, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def script(monkeypatch, capsys):
+    def script(name, *words):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, words)])
+        monkeypatch.setenv("PYTHONPATH", str(ROOT))
+        try:
+            status = runpy.run_path(str(ROOT / "scripts" / name))["main"]()
+        except SystemExit as stop:
+            status = stop.code
+        return status or 0, *capsys.readouterr()
+
+    return script

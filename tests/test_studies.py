@@ -3,8 +3,6 @@
 import csv
 import fcntl
 import json
-import runpy
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,20 +19,6 @@ from range_e3.training import DataConfig, RunConfig
 ROOT = Path(__file__).parents[1]
 SCAN = ROOT / "range_e3/demo/scan.xyz"
 SMALL = {"cutoff": 3.0, "channels": 4, "edge_degree": 2, "radial_widths": [8], "heads": 2, "master_channels": 8}
-
-
-@pytest.fixture
-def script(monkeypatch, capsys):
-    def script(name, *words):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, words)])
-        monkeypatch.setenv("PYTHONPATH", str(ROOT))
-        try:
-            status = runpy.run_path(str(ROOT / "scripts" / name))["main"]()
-        except SystemExit as stop:
-            status = stop.code
-        return status or 0, *capsys.readouterr()
-
-    return script
 
 
 @pytest.fixture
