@@ -81,10 +81,10 @@ class Elements(NamedTuple):
 
     one_hot: Tensor  # [atoms, kept elements]
     kept: Tensor | None  # [kept elements] their positions in the model's list; None for all
-    count: int  # in that list
+    listed: int  # elements in that list
 
     def pick(self, weights: Tensor) -> Tensor:  # [elements × rows, columns] → [kept elements × rows, columns]
-        return weights if self.kept is None else weights.unflatten(0, (self.count, -1))[self.kept].flatten(0, 1)
+        return weights if self.kept is None else weights.unflatten(0, (self.listed, -1))[self.kept].flatten(0, 1)
 
 
 class ElementLinear(nn.Module):

@@ -15,7 +15,7 @@ from backbones.kernels.spline import DEGREE
 
 INTERVALS = (32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)  # tried in turn
 SAMPLES = 3  # in each interval
-TOLERANCE = 1e-5  # of the slope's error at any distance from NEAREST up, against the RMS slope
+TOLERANCE = 5e-6  # of the slope's error at any distance from NEAREST up, against the RMS slope
 NEAREST = 0.6  # Å; networks vary wildly below any bond length, and a finer table for that would only add rounding
 STEP = 1e-6  # of the central differences that check the slope, in cutoffs
 
@@ -28,7 +28,7 @@ def tabulate(backbone: Backbone) -> bool:
     (embedding,) = (module for module in backbone.modules() if isinstance(module, Embedding))
     exact = [_ExactRadial(embedding, backbone.get_submodule(name)) for name in names]
     for intervals in INTERVALS:
-        tables = []
+        tables: list[np.ndarray] = []
         while len(tables) < len(names) and (table := exact[len(tables)].fit(intervals)) is not None:
             tables.append(table)
         if len(tables) == len(names):

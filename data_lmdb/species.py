@@ -32,10 +32,10 @@ def number_of(symbol: str) -> int:
 
 
 def bead_numbers(types: Any) -> np.ndarray:
-    types = np.asarray(types)
-    if types.ndim != 1 or types.dtype.kind not in "iu" or not ((types >= 0) & (types < BEAD_TYPES)).all():
+    listed = types.tolist() if isinstance(types, np.ndarray) else types
+    if not (isinstance(listed, list) and listed and all(type(t) is int and 0 <= t < BEAD_TYPES for t in listed)):
         raise InputError(f"bead types must be whole numbers from 0 to {BEAD_TYPES - 1}, one for each bead.")
-    return FIRST_BEAD + types.astype(np.int64)
+    return FIRST_BEAD + np.array(listed, dtype=np.int64)
 
 
 def numbers_of(atomic: np.ndarray, columns: Mapping[str, np.ndarray]) -> np.ndarray:

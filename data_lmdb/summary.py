@@ -68,7 +68,7 @@ class Summary:
 
     def _add_elements(self, numbers: np.ndarray) -> None:
         known, counts = len(self.elements), np.bincount(numbers)
-        for number in np.flatnonzero(counts):
+        for number in np.flatnonzero(counts).tolist():
             symbol = symbol_of(number)
             self.elements[symbol] = self.elements.get(symbol, 0) + int(counts[number])
         if len(self.elements) > known:

@@ -30,9 +30,16 @@ class Calculator(calculator.Calculator):
         super().__init__()
         if isinstance(model, ForceField) and options:
             raise TypeError(f"{', '.join(options)} can be set only when the model is given as a path.")
-        self.model = freeze(model if isinstance(model, ForceField) else load(model, **options), tables)
-        self._predictor = Predictor(self.model)
+        with torch.inference_mode(False):  # forces need autograd, whatever the caller has switched off
+            self._predictor = Predictor(
+                freeze(model if isinstance(model, ForceField) else load(model, **options), tables)
+            )
         self._state: tuple[float, float] | None = None  # charge and spin of the results
+
+    @property
+    def model(self) -> ForceField:
+        """The frozen copy. Another model needs another calculator."""
+        return self._predictor.model
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         # ASE does not watch `info`, and would hand back the result of the previous charge or spin.
@@ -56,7 +63,7 @@ class Calculator(calculator.Calculator):
             raise calculator.PropertyNotImplementedError("Stress needs a cell of three vectors.")
         # In a periodic cell it costs little, and a barostat asks for it after the forces.
         with_stress = has_volume and ("stress" in properties or bool(structure.pbc.any()))
-        with torch.inference_mode(False):  # forces need autograd, whatever the caller has switched off
+        with torch.inference_mode(False):
             prediction = self._predictor(collate([structure]).to(self.model.device), stress=with_stress)
         energy = prediction.energy.item()
         if not math.isfinite(energy + prediction.forces.sum().item()):

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -129,11 +129,10 @@ def _md(parser: ArgumentParser) -> Callable[[Namespace], None]:
     add_read_options(parser, only=("length_unit", "ignore_cell"))
 
     def run(arguments: Namespace) -> None:
-        reading, config = read_options(arguments), md_config(arguments)
-        if arguments.ignore_cell is None and load(arguments.model).calibration.ignore_cell:
-            logger.info("Reading %s with ignore_cell=True, as in training.", arguments.structure)
-            reading = replace(reading, ignore_cell=True)
-        print(describe_run(run_md(arguments.model, arguments.structure, arguments.out, config, reading)))
+        reading = {"length_unit": arguments.length_unit, "ignore_cell": arguments.ignore_cell}
+        print(
+            describe_run(run_md(arguments.model, arguments.structure, arguments.out, md_config(arguments), **reading))
+        )
 
     return run
 

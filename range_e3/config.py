@@ -7,6 +7,7 @@ from typing import Any, Literal
 from backbones import backbone_class, backbone_options
 from data_lmdb import InputError
 
+SMALLEST_MESH = (3, 3, 3)  # by default
 MOST_GRID_POINTS = 4096  # of a mesh or of a grid of wave vectors
 SMOOTH_FEATURES = ("smooth_scores", "smooth_radius", "absolute_lengths", "encoded_values", "residual")
 
@@ -108,8 +109,8 @@ class ModelConfig(BackboneConfig):
     """Ewald: the highest multiple of each reciprocal vector of a cell."""
     ewald_residuals: int = 0
     """Ewald: residual layers after the sum."""
-    mesh: tuple[int, ...] = (3, 3, 3)
-    """P3M: points along each cell vector, or along each principal axis from the longest down."""
+    mesh: tuple[int, ...] | None = None
+    """P3M: points along each cell vector or principal axis (default: 3, or as many as reach every training atom)."""
     mesh_cutoff: float = 4.0
     """P3M: reach between atoms and mesh points, in Å."""
 
@@ -139,7 +140,10 @@ class ModelConfig(BackboneConfig):
                 object.__setattr__(self, name, tuple(getattr(self, name)))
         if not all(1 <= width <= 4096 for width in self.radial_widths or ()):
             raise InputError(f"radial_widths is {self.radial_widths}, but each must lie between 1 and 4096.")
-        for name, points in (("mesh", self.mesh), ("ewald_orders", [2 * n + 1 for n in self.ewald_orders])):
+        for name, points in (
+            ("mesh", self.mesh or SMALLEST_MESH),
+            ("ewald_orders", [2 * n + 1 for n in self.ewald_orders]),
+        ):
             if len(points) != 3 or min(points) < 1 or not 1 < prod(points) <= MOST_GRID_POINTS:
                 raise InputError(
                     f"{name} is {list(getattr(self, name))}, but must be three numbers that make a grid of 2 to "
@@ -155,7 +159,11 @@ class ModelConfig(BackboneConfig):
 
     def completed(self, **defaults: Any) -> "ModelConfig":
         """With every open option filled in. Model files store this, so that they outlive a change of defaults."""
-        defaults = {"charge_input": False, "spin_input": False} | backbone_options(self.backbone) | defaults
+        defaults = (
+            {"charge_input": False, "spin_input": False, "mesh": SMALLEST_MESH}
+            | backbone_options(self.backbone)
+            | defaults
+        )
         defaults |= dict.fromkeys(SMOOTH_FEATURES, self.range_variant == "smooth")
         defaults["range_layers"] = tuple(range(self.layers or defaults["layers"]))
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name, 0) is None})

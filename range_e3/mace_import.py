@@ -39,7 +39,7 @@ def import_mace(path: str | Path, dtype: str | None = None) -> tuple[ForceField,
         raise InputError(f"{path} was exported for a newer range-e3. Upgrade to import it.")
     try:
         model = _converted(arrays, facts)
-    except (KeyError, RuntimeError, StopIteration) as error:
+    except (LookupError, RuntimeError, StopIteration, ValueError) as error:
         raise InputError(f"{path} does not have the standard MACE architecture ({error!r:.200}).") from None
 
     probe = Structure(numbers=arrays["probe/numbers"], positions=arrays["probe/positions"])

@@ -48,10 +48,14 @@ def load(path: str | Path, dtype: str | None = None, device: str = "cpu", fused:
     return load_with_extras(path, dtype, fused)[0].to(usable_device(device))
 
 
+def model_path(path: str | Path) -> Path:
+    return Path(path, "model.safetensors") if Path(path).is_dir() else Path(path)
+
+
 def load_with_extras(
     path: str | Path, dtype: str | None = None, fused: bool = True
 ) -> tuple[ForceField, dict[str, Tensor], Any]:
-    path = Path(path, "model.safetensors") if Path(path).is_dir() else Path(path)
+    path = model_path(path)
     if not path.is_file():
         raise InputError(f"There is no model file at {path}. `range-e3 train --out DIR` writes DIR/model.safetensors.")
     try:

@@ -1,19 +1,21 @@
 """Flags and config files, from the dataclasses that define the options."""
 
-import logging
 import sys
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jsonargparse import ArgumentParser, Namespace, set_parsing_settings
+import yaml
+from jsonargparse import ArgumentParser, Namespace, get_loader, set_parsing_settings
 
 from data_lmdb import InputError, ReadOptions, Structure, open_data
 from range_e3.config import ModelConfig
 from range_e3.force_field import ForceField
 from range_e3.md import MdConfig, Observables
 from range_e3.model_file import load
+from range_e3.reading import reading_for
 from range_e3.training import DataConfig, RunConfig, TrainConfig
 from range_e3.training.run_folder import RunFolder
 from range_e3.warm_start import inherited_options
@@ -22,6 +24,7 @@ _OPTIONS = [
     option for section in (DataConfig, ModelConfig, TrainConfig, MdConfig, Observables) for option in fields(section)
 ]
 _SWITCHES = {option.name for option in _OPTIONS if option.type in (bool, bool | None)}
+_INTEGERS = {option.name for option in _OPTIONS if option.type in (int, int | None)}
 _LISTS = {option.name for option in _OPTIONS if "tuple" in str(option.type)} | {"seeds", "gaps"}
 
 
@@ -65,10 +68,35 @@ class Parser(ArgumentParser):
                 self.error(f"{flag} needs a value.")
             elif not equals:
                 value = waiting.pop(0)
-            if name in _LISTS and not value.startswith("[") and value != "null":
+            if flag == "--config" and Path(value).is_file():
+                value = self._tidied_file(value)
+            elif name in _LISTS and not value.startswith("[") and value != "null":
                 value = f"[{value}]"
+            elif name in _INTEGERS:
+                value = _whole(value)
             (configs if flag == "--config" else others).append(f"{flag}={value}")
         return configs + others
+
+    def _tidied_file(self, path: str) -> str:
+        """A config file's content, with the liberties that flags have."""
+        names = {part for flag in self._option_string_actions for part in flag.lstrip("-").split(".")}
+
+        def tidied(key: Any, value: Any) -> tuple[Any, Any]:
+            key = spelled if (spelled := str(key).replace("-", "_")) in names else key
+            if isinstance(value, dict) and key not in ("grid", "variants"):
+                return key, dict(tidied(*entry) for entry in value.items())
+            if key in _LISTS and isinstance(value, str | int | float):
+                return key, read(f"[{value}]")
+            return key, int(value) if key in _INTEGERS and isinstance(value, float) and value.is_integer() else value
+
+        read = get_loader("yaml")
+        try:
+            content = read(Path(path).read_text(encoding="utf-8-sig"))
+        except (yaml.YAMLError, UnicodeDecodeError) as error:
+            self.error(f"{path} is not valid YAML ({' '.join(str(error).split())}).")
+        if not isinstance(content, dict | None):
+            self.error(f"{path} must hold keys and values, such as `seed: 1`.")
+        return yaml.safe_dump(tidied("", content or {})[1], default_flow_style=True, sort_keys=False)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if "Union subtypes" in message:  # say what was expected, without the account of each alternative
@@ -77,6 +105,14 @@ class Parser(ArgumentParser):
             given = [line for line in lines if line.startswith("Given value:")]
             message = " ".join([lines[0], *(f"{line}, or null." for line in wanted[:1]), *given[:1]])
         raise InputError(f"{message}\n`{self.prog} --help` lists the options.")
+
+
+def _whole(text: str) -> str:
+    """1e6 as 1000000."""
+    with suppress(ValueError):
+        if not text.isdecimal() and float(text).is_integer():
+            return str(int(float(text)))
+    return text
 
 
 def add_read_options(parser: ArgumentParser, only: Sequence[str] = ()) -> None:
@@ -93,24 +129,14 @@ def add_read_options(parser: ArgumentParser, only: Sequence[str] = ()) -> None:
 
 
 def read_options(arguments: Namespace) -> ReadOptions:
-    given = {field.name: arguments.get(field.name) for field in fields(ReadOptions)}
+    given = {field.name: arguments[field.name] for field in fields(ReadOptions)}
     return ReadOptions(**{name: value for name, value in given.items() if value is not None})
 
 
 def open_for(model: ForceField, path: str, arguments: Namespace, require_labels: bool = True) -> Sequence[Structure]:
     """Data for a trained model: read as its training data was, unless flags say otherwise."""
-    options = read_options(arguments)
-    for name in ("ignore_cell", "relative_to"):
-        if arguments[name] is None and (trained := getattr(model.calibration, name)):
-            logging.getLogger(__name__).info("Reading %s with %s=%s, as in training.", path, name, trained)
-            options = replace(options, **{name: trained})
-    for name in ("energy_unit", "length_unit"):
-        if arguments[name] is None and (unit := getattr(model.calibration, name)) and Path(path).is_file():
-            raise InputError(
-                f"The model's training data was read in {unit}, and {path} may or may not be the same. "
-                f"Give its unit with --{name.replace('_', '-')}."
-            )
-    return open_data(path, options, require_labels)
+    given = {field.name: arguments[field.name] for field in fields(ReadOptions)}
+    return open_data(path, reading_for(model, path, **given), require_labels)
 
 
 def add_run_options(parser: ArgumentParser) -> None:
@@ -119,8 +145,8 @@ def add_run_options(parser: ArgumentParser) -> None:
 
 
 def md_config(arguments: Namespace) -> MdConfig:
-    options = {field.name: arguments[field.name] for field in fields(MdConfig)}
-    return MdConfig(**options | {"observe": Observables(**arguments.observe.as_dict())})
+    options = {field.name: arguments[field.name] for field in fields(MdConfig) if field.name != "observe"}
+    return MdConfig(**options, observe=Observables(**arguments.observe.as_dict()))
 
 
 def run_config(arguments: Namespace) -> RunConfig:

@@ -34,6 +34,7 @@ class Predictor:
 
     def __init__(self, model: ForceField, patience: int = PATIENCE) -> None:
         self.model, self.patience, self.repeatable = model, patience, True
+        self.weights = list(model.parameters())
         self.system: Any = None
         self.tapes: dict[int, Tape | int] = {}  # by the padded number of pairs; until it is recorded, the calls so far
 
@@ -45,7 +46,8 @@ class Predictor:
         if not batch.positions.is_cpu or not 0 < len(pairs) <= MOST_PAIRS:
             return self.model(replace(batch, pairs=pairs), stress)
         fixed = (batch.numbers, batch.sizes, batch.pbc, batch.charge, batch.spin)
-        if (system := (stress, torch.get_num_threads(), *(part.tolist() for part in fixed))) != self.system:
+        versions = [(weight.data_ptr(), weight._version) for weight in self.weights]
+        if (system := (stress, versions, torch.get_num_threads(), *(part.tolist() for part in fixed))) != self.system:
             self.system, self.tapes = system, {}
 
         extra, last = -len(pairs) % (1 << max(len(pairs).bit_length() - 5, 4)), len(batch.numbers) - 1

@@ -4,7 +4,7 @@ from range_e3 import load
 from range_e3.cli import command_line
 from range_e3.evaluation.additivity import additivity_errors
 from range_e3.parsing import Parser, add_read_options, open_for
-from range_e3.studies.results import VariantResult, find_models, plus_minus
+from range_e3.studies.results import VariantResult, find_models, mean_and_spread, plus_minus
 from range_e3.tables import text_table
 
 
@@ -23,7 +23,9 @@ def main() -> None:
             for gap in arguments.gaps:
                 errors = [additivity_errors(model, data, gap).metrics() for model in models]
                 result = VariantResult(name, [{"errors": {"pairs": metrics}} for metrics in errors])
-                columns = [result.mean_and_spread(("pairs", key)) for key in ("energy_rmse_per_atom", "forces_rmse")]
+                columns = [
+                    mean_and_spread(result.values(("pairs", key))) for key in ("energy_rmse_per_atom", "forces_rmse")
+                ]
                 rows.append([name, f"{gap:g}", *(plus_minus(*column) for column in columns), str(len(paths))])
         print(text_table(rows))
 

@@ -73,7 +73,12 @@ class Ours:
 
     def training(self, structures: Sequence[Atoms]) -> Step:
         batch = self.batch(structures)
-        return lambda: differentiate(*self.model.train()(batch)[:2], self.model)
+
+        def step() -> None:
+            energy, forces, _ = self.model.train()(batch)
+            differentiate(energy, forces, self.model)
+
+        return step
 
     def md(self, atoms: Atoms) -> Step:
         from range_e3.md.forces import ModelForces
@@ -90,8 +95,13 @@ class Ours:
 
         def restart() -> None:
             state.positions, state.velocities = start, velocities
+            forces.search(start)  # real dynamics needs a new list about this often
 
-        return cycling(lambda: (state.step(), watchdog.check(0)), restart)
+        def step() -> None:
+            state.step()
+            watchdog.check(0)
+
+        return cycling(step, restart)
 
 
 class MaceTorch:
@@ -218,7 +228,12 @@ class Nequip:
 
         self.model.train().requires_grad_(True)
         data = AtomicDataDict.batched_from_list([self.calculator.atoms_to_data(atoms) for atoms in structures])
-        return lambda: differentiate(*map(self.model(dict(data)).get, ("total_energy", "forces")), self.model)  # type: ignore[call-arg]
+
+        def step() -> None:
+            result = self.model(dict(data))
+            differentiate(result["total_energy"], result["forces"], self.model)
+
+        return step
 
     def md(self, atoms: Atoms) -> Step:
         self.model.eval().requires_grad_(False)

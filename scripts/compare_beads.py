@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from ase.units import kB
+from ase.geometry import find_mic
 
 import range_e3
 from data_lmdb import InputError, Subset, open_data, require_new_folder, select
@@ -46,7 +46,6 @@ def main() -> None:
         print(error_table((name, evaluate(each, held_out)) for name, each in models.items()))
 
         config = MdConfig(
-            temperature=model.calibration.priors.thermal_energy / kB,
             timestep=arguments.timestep,
             time=arguments.time,
             replicas=arguments.replicas,
@@ -63,7 +62,8 @@ def main() -> None:
             table = np.loadtxt(out / name / "observables.csv", delimiter=",", skiprows=1, encoding="utf-8")
             angles[name] = table[table[:, 1] >= config.observe.skip, 2:]
         quartets = np.array([name.split("/") for name in arguments.dihedrals], dtype=int)
-        angles["data"] = np.array([dihedral(np.diff(structure.positions[quartets], axis=1)) for structure in data])
+        bonds = np.array([np.diff(structure.positions[quartets], axis=1) for structure in data])
+        angles["data"] = dihedral(find_mic(bonds.reshape(-1, 3), data[0].cell, data[0].pbc)[0].reshape(bonds.shape))
         print("\n" + compare(angles, arguments.dihedrals, out))
 
 

@@ -15,16 +15,21 @@ import torch
 
 FORMAT_VERSION = 1
 FIRST_PLAIN, RESIDUAL = "RealAgnosticInteractionBlock", "RealAgnosticResidualInteractionBlock"
+PARTS = {"node_embedding", "radial_embedding", "spherical_harmonics", "atomic_energies_fn", "scale_shift"}
+PARTS |= {"interactions", "products", "readouts"}
 Arrays = dict[str, Any]
 
 
 def require_standard(model: Any) -> None:
     first, *later = (type(block).__name__ for block in model.interactions)
+    extras = sorted(dict(model.named_children()).keys() - PARTS)
     faults = {
         f"is a {type(model).__name__}": type(model).__name__ not in ("MACE", "ScaleShiftMACE"),
         f"has the blocks {', '.join([first, *later])}": first not in (FIRST_PLAIN, RESIDUAL) or set(later) - {RESIDUAL},
         "has several heads (pick one with mace_select_head)": len(getattr(model, "heads", [0])) > 1,
-        "has pair repulsion": hasattr(model, "pair_repulsion"),
+        f"has the extra parts {', '.join(extras)}": bool(extras),
+        "lacks a readout for each layer": len(model.readouts) != len(model.interactions),
+        "shares its products among elements": any(getattr(p, "use_agnostic_product", False) for p in model.products),
         "has a distance transform": hasattr(model.radial_embedding, "distance_transform"),
         "has no Bessel basis": type(model.radial_embedding.bessel_fn).__name__ != "BesselBasis",
         "has cuEquivariance layers (convert it to e3nn)": "cuequivariance"

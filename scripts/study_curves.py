@@ -5,17 +5,19 @@ from typing import Any
 
 from jsonargparse import Namespace
 
-from data_lmdb import InputError, open_data
+from data_lmdb import InputError, summarize
 from range_e3 import load
 from range_e3.cli import command_line
-from range_e3.evaluation.scans import draw_scan, rigid_scans, scan_groups
+from range_e3.evaluation.scans import draw_scan, scan_groups
 from range_e3.parsing import run_config
 from range_e3.plots import new_figure
 from range_e3.studies import run_study, study_parser
 from range_e3.studies.comparison import held_out
+from range_e3.studies.displacement import rigid_scans
 from range_e3.studies.methods import add_methods, method_options
 from range_e3.studies.results import VariantResult, mean_and_spread, plus_minus
 from range_e3.tables import printable
+from range_e3.training.splits import open_beside
 
 BACKBONES = ["schnet", "painn", "so3krates", "nequip", "mace"]
 
@@ -23,10 +25,14 @@ BACKBONES = ["schnet", "painn", "so3krates", "nequip", "mace"]
 def read_scans(arguments: Namespace) -> dict[str, Any]:
     if bool(arguments.scan) == bool(arguments.move):
         raise InputError("Give either --scan, a file of labelled structures, or --move, an element to displace.")
-    if arguments.scan:
-        return scan_groups(open_data(arguments.scan), arguments.along, arguments.panels)
     data = run_config(arguments).data
-    return rigid_scans(open_data(data.train, data.read_options), arguments.move, arguments.span)
+    training = open_beside(data.train, data)
+    if arguments.move:
+        return rigid_scans(training, arguments.move, arguments.span)
+    scan = open_beside(arguments.scan, data)
+    if unknown := summarize(scan).elements.keys() - summarize(training).elements.keys():
+        raise InputError(f"{arguments.scan} holds {', '.join(sorted(unknown))}, which {data.train} lacks.")
+    return scan_groups(scan, arguments.along, arguments.panels)
 
 
 def report(results: dict[str, VariantResult], arguments: Namespace) -> tuple[list[list[str]], Any]:
@@ -55,7 +61,7 @@ def main() -> None:
     parser.add_argument("--scan", help="labelled structures along a coordinate")
     parser.add_argument("--along", default="displacement", help="the scan's metadata key of that coordinate")
     parser.add_argument("--panels", help="the scan's metadata key that tells its curves apart")
-    parser.add_argument("--move", help="without a scan: the element to pull out of each composition's lowest structure")
+    parser.add_argument("--move", help="without a scan: the element to pull outwards")
     parser.add_argument("--span", type=float, default=0.4, help="how far it moves each way, in Å")
     with command_line():
         arguments = parser.parse_args()

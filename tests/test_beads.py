@@ -84,6 +84,7 @@ def test_the_real_sample_has_peptide_bonds_and_forces_in_ev(shared, beads):
         ({"bond": []}, "unknown key bond"),
         ({"types": ["CA", "CB", "CB", "CA"]}, "whole numbers"),
         ({"types": [1, 2, 3], "masses": [1, 1, 1], "bonds": []}, r"\(frames, 3, 3\)"),
+        ({"types": [1, [2, 3], 4, 5]}, "whole numbers"),
         ({"masses": [50, 72]}, "each of the 4 beads"),
         ({"bonds": [[1, 2], [3, 4]]}, "counted from 0 to 3"),
         ({"bonds": [0, 1]}, "pairs of bead indices"),
@@ -140,4 +141,6 @@ def test_a_bead_model_trains_on_forces_alone_and_runs_md_with_its_masses(beads, 
     last = ase.io.read(tmp_path / "md" / "final.xyz")
     assert last.get_masses().tolist() == [50, 72, 72, 50] and last.arrays["bead_type"].tolist() == [0, 7, 7, 0]
     assert run("md", tmp_path / "run", tmp_path / "md" / "final.xyz", "--out", tmp_path / "on", "--steps", 1)[0] == 0
+    assert run("md", tmp_path / "run", beads(masses=[9] * 4), "--out", tmp_path / "light", "--steps", 0)[0] == 0
+    assert ase.io.read(tmp_path / "light" / "final.xyz").get_masses().tolist() == [9] * 4
     assert "beads have none" in run("train", "--data.train", beads(), "--out", tmp_path / "zbl", "--model.zbl")[2]

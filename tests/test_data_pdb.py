@@ -19,7 +19,10 @@ def read(tmp_path, text):
     ("name", "residue", "element", "number"),
     [
         ("CA", "MET", "", 6),
-        (" CA", "LIG", "", 6),
+        (" C12", "LIG", "", 6),
+        (" NA", "ION", "", 11),
+        (" SOD", "ION", "", 11),
+        (" SE", "MSE", "", 34),
         ("CA", "CA", "", 20),
         ("CA", "MET", "CA", 20),
         ("HG21", "THR", "", 1),
@@ -30,7 +33,7 @@ def read(tmp_path, text):
         ("CD", "NPRO", "", 6),
         ("SOD", "SOD", "", 11),
         ("Cl-", "Cl-", "", 17),
-        (" NA", "HEM", "", 7),
+        (" NB", "HEM", "", 7),
         ("FE", "HEM", "", 26),
         ("BR1", "LIG", "", 35),
         (" D1", "DOD", "D", 1),
@@ -41,7 +44,17 @@ def test_an_atoms_element(tmp_path, name, residue, element, number):
 
 
 @pytest.mark.parametrize(
-    ("name", "residue"), [("CA", "LIG"), ("CL1", "LIG"), (" CL1", "LIG"), ("MW", "SOL"), ("", "LIG")]
+    ("name", "residue"),
+    [
+        ("CA", "LIG"),
+        ("CL1", "LIG"),
+        (" CL1", "LIG"),
+        ("MW", "SOL"),
+        (" OM", "TIP4"),
+        (" CO", "B12"),
+        (" CA", "LIG"),
+        ("", "LIG"),
+    ],
 )
 def test_an_unclear_element_is_refused(tmp_path, name, residue):
     with pytest.raises(InputError, match="line 1: the element .* is unclear"):

@@ -15,7 +15,7 @@ import pytest
 import torch
 from ase import Atoms
 from ase.build import molecule
-from ase.constraints import FixAtoms, FixCartesian
+from ase.constraints import FixAtoms, FixBondLength, FixCartesian
 
 import range_e3
 
@@ -155,3 +155,40 @@ def test_md_runs_and_continues_on_a_gpu(md, tmp_path):
         assert md(out, "--steps", steps, "--device", "cuda", "--replicas", 2)[0] == 0
     whole, parts = (ase.io.read(tmp_path / out / "final.xyz") for out in ("whole", "parts"))
     np.testing.assert_allclose(parts.positions, whole.positions, atol=1e-5)
+
+
+def test_a_run_from_anothers_last_frame_gets_new_noise(md, tmp_path):
+    flags = ["--steps", 1, "--friction", 1e5]  # the velocities are then all noise
+    assert md("first", *flags)[0] == md("second", *flags, start="first/final.xyz")[0] == 0
+    first, second = (ase.io.read(tmp_path / out / "final.xyz").get_velocities().ravel() for out in ("first", "second"))
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.8
+
+
+def test_frames_keep_their_order_and_a_bond_that_breaks_after_the_last_frame_counts(md, tmp_path):
+    pairs = [Atoms("CO", [[0, 0, 0], [0, 0, distance]]) for distance in (1.0, 1.1, 1.2, 1.3)]
+    ase.io.write(tmp_path / "pairs.xyz", pairs)
+    flags = ["--frames", "1,1,-2,-1", "--replicas", 5, "--steps", 90, "--temperature", 1e5, "--ensemble", "nve"]
+    assert "5 of 5" in md("run", *flags, start="pairs.xyz")[1]
+    firsts = [ase.io.read(tmp_path / "run" / f"trajectory-{replica}.xyz").get_distance(0, 1) for replica in range(5)]
+    assert firsts == pytest.approx([1.1, 1.1, 1.2, 1.3, 1.1])
+
+
+def test_a_config_file_may_be_typed_like_flags(md, tmp_path):
+    (tmp_path / "md.yaml").write_text(
+        "\ufeffsteps: 1e1\r\nwrite-every: 5\nobserve:\n  distance: 0,1\n  dihedrals: 2/0/1/3\n"
+    )
+    assert "mean distance" in md("run", "--config", tmp_path / "md.yaml", "--log_every", "1e1")[1]
+    assert len(ase.io.read(tmp_path / "run" / "trajectory-0.xyz", ":")) == 3
+
+
+def test_what_would_run_wrongly_is_refused(md, tmp_path):
+    atoms = molecule("CH3OH")
+    atoms.set_constraint(FixBondLength(0, 1))
+    ase.io.write(tmp_path / "rigid.traj", atoms)
+    assert "constraints other than fixed atoms" in md("run", start="rigid.traj")[2]
+    assert md("run", "--steps", 1)[0] == 0
+    model = range_e3.load(tmp_path)
+    model.calibration = replace(model.calibration, length_unit="Bohr")
+    range_e3.save(model, tmp_path / "model.safetensors")
+    assert "--length-unit" in md("other")[2]
+    assert "another model" in md("run", "--length-unit", "Angstrom")[2]

@@ -12,9 +12,10 @@ from scipy import stats
 from scipy.spatial.transform import Rotation
 
 import range_e3
-from data_lmdb import InputError, Structure, collate
+from data_lmdb import InputError, Structure, collate, open_data
 from range_e3.md import Observables
 from range_e3.md.forces import ModelForces
+from range_e3.md.groups import Bonding
 from range_e3.md.integrator import Integrator
 from range_e3.md.observables import Observer
 from range_e3.md.start import Start
@@ -154,3 +155,8 @@ def test_the_radial_distribution_counts_the_shells_of_rock_salt():
 def test_impossible_observables_are_explained(options, message):
     with pytest.raises(InputError, match=message):
         observer(molecule("H2O"), **options)
+
+
+def test_hot_water_is_still_made_of_whole_molecules(shared):
+    for structure in open_data(shared / "data" / "water" / "water.xyz")[0:4:2]:
+        assert np.bincount(Bonding(structure, None).molecules).tolist() == [3] * 64

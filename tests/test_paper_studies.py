@@ -10,8 +10,8 @@ import torch
 import range_e3
 from data_lmdb import open_data
 from range_e3.costs import peak_bytes
-from range_e3.evaluation.scans import rigid_scans
 from range_e3.parsing import Parser, add_run_options, run_config
+from range_e3.studies.displacement import rigid_scans
 from range_e3.training import train
 
 CONFIGS = Path(__file__).parents[1] / "scripts" / "configs"
@@ -57,11 +57,20 @@ def test_curves_on_aumgo(study, shared, tmp_path):
 def test_a_rigid_scan_lifts_the_gold_off_each_slab(shared):
     scans = rigid_scans(open_data(shared / "data/aumgo/input.data"), "Au", span=0.5, points=3)
     assert ["Al" in formula for formula in scans] == [True, False]
+    doped, plain = (scan[1] for scan in scans.values())
+    assert (doped.positions == plain.positions).all() and (plain.numbers[doped.numbers == 13] == 12).all()
+    assert doped.energy is not None and plain.energy is None
     for _, middle, lifted in scans.values():
-        assert middle.energy is not None and lifted.energy is None
         np.testing.assert_allclose(
             lifted.positions - middle.positions, np.outer(middle.numbers == 79, [0, 0, -0.5]), atol=1e-12
         )
+
+
+def test_a_rigid_scan_of_the_rods_drops_the_extra_sodium_and_moves_one_at_the_far_end():
+    scans = rigid_scans(open_data(Path(range_e3.__file__).parent / "demo" / "scan.xyz"), "Na", span=0.2, points=3)
+    (_, short, _), (_, long, pulled) = scans["Cl8Na8"], scans["Cl8Na9"]
+    assert (short.positions == long.positions[:16]).all()
+    assert np.flatnonzero((pulled.positions != long.positions).any(1)).tolist() in ([0], [3])
 
 
 def test_dimers_by_class(study, shared, tmp_path):
@@ -79,11 +88,15 @@ def test_dimers_by_class(study, shared, tmp_path):
         ("study_rivals.py", "md22.yaml", [], ["local", "range", "degree-2", "ewald", "p3m"]),
     ],
 )
-def test_errors_and_costs(study, shared, name, recipe, flags, variants):
+def test_errors_and_costs(study, shared, tmp_path, name, recipe, flags, variants):
     header, *rows = study(name, recipe, shared / "data/formats/qm7x_226.npz", *flags)
     assert [row[0] for row in rows] == variants
     first, *others = (float(row[header.index("relative memory")]) for row in rows)
-    assert first == 1 and min(others) > 1
+    assert first == 1 and min(others) > 1 and header[2] == "valid energy MAE (meV)"
+    if name == "study_gate.py":  # without its reference, there is no ratio
+        next(tmp_path.glob("1-master-*/seed-0/summary.json")).unlink()
+        header, *rows = study(name, recipe, shared / "data/formats/qm7x_226.npz", *flags, "--report")
+        assert [row[header.index("relative memory")] for row in rows] == ["-"] * 3
 
 
 def test_peak_memory_counts_what_exists_at_once():

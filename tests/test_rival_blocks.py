@@ -9,7 +9,7 @@ from ase import Atoms
 from ase.build import molecule
 
 import range_e3
-from data_lmdb import InputError, Structure, collate
+from data_lmdb import InputError, Structure, collate, open_data
 from range_e3.long_range.mesh import PADDING, SHARPNESS, SOFTENING, mesh_pairs
 from range_e3.long_range.p3m import MeshConvolution
 
@@ -108,3 +108,11 @@ def test_a_rival_block_can_be_attached_to_a_trained_model_without_changing_it(bu
 def test_impossible_grids_are_refused(options):
     with pytest.raises(InputError, match="three numbers that make a grid"):
         range_e3.ModelConfig(**options)
+
+
+def test_training_gives_a_long_cell_a_mesh_that_reaches_every_atom(run, shared, tmp_path):
+    path, small = shared / "data/aumgo/input.data", ["--model.backbone", "schnet", "--model.channels", 4]
+    flags = ["--model.long_range", "p3m", "--model.cutoff", 3, "--train.epochs", 1, "--train.fused", "false"]
+    assert run("train", "--data.train", path, "--out", tmp_path, *small, *flags)[0] == 0
+    mesh, batch = range_e3.load(tmp_path).config.mesh, collate(open_data(path))
+    assert mesh == (3, 3, 7) and len(mesh_pairs(batch, mesh, 4.0).atom.unique()) == len(batch.numbers)

@@ -78,10 +78,16 @@ def test_a_predictor_follows_moving_atoms_and_cells(build, options, repeatable):
     assert any(isinstance(tape, Tape) for tape in replaying.tapes.values()) == repeatable
 
 
-def test_a_calculator_with_a_tape_notices_other_elements_and_charges_and_can_be_copied(build):
+def test_a_calculator_with_a_tape_notices_other_weights_elements_and_charges_and_can_be_copied(build):
     model, atoms = build(charge_input=True), molecule("CH3OH")
-    calculator = range_e3.Calculator(model)
-    for change in (lambda: atoms.info.update(charge=1), lambda: atoms.numbers.put(2, 8), lambda: None):
+    with torch.inference_mode():
+        calculator = range_e3.Calculator(model)
+
+    def scale():
+        for each in (model, calculator.model):
+            each.backbone.embedding.weight.detach().mul_(1.5)
+
+    for change in (scale, lambda: atoms.info.update(charge=1), lambda: atoms.numbers.put(2, 8), lambda: None):
         for _ in range(predictor.PATIENCE + 2):
             atoms.translate([0.01, 0, 0])
             calculator.get_forces(atoms)

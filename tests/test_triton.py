@@ -19,6 +19,7 @@ from backbones.kernels.pairs import PairInputs
 from backbones.kernels.triton_launch import TritonCompiled
 from backbones.tables import tabulate
 from data_lmdb import Structure, collate, find_pairs
+from range_e3.predictor import Predictor
 from range_e3.training import TrainConfig
 from range_e3.training.trainer import Trainer
 
@@ -72,7 +73,9 @@ def test_forces_and_the_gradient_of_a_force_loss_match_plain_torch(build, launch
 def test_tables_match_plain_torch(build, launches):
     model, batch = build(**TINY, long_range="none", backbone="schnet").to(DEVICE), small_batch().to(DEVICE)
     assert tabulate(model.backbone)
-    assert_same_as_plain(model, lambda: model(batch, stress=True), launches, 1e-10)
+    predictor = Predictor(model, patience=0)  # a tape would miss the launches
+    predictor(replace(batch, positions=batch.positions * 1.01), stress=True)
+    assert_same_as_plain(model, lambda: predictor(batch, stress=True), launches, 1e-10)
 
 
 @pytest.mark.parametrize(("channels", "pairs", "degree"), [(130, 2, 1), (21, 6, 1), (4, 5, 3)])

@@ -17,16 +17,16 @@ FIRST_ROW_INDEX = 2  # after the indices of the pair's atoms
 
 def _pieces() -> list[list[float]]:
     """The uniform B-splines that overlap an interval, as polynomials in the place t within it."""
-    pieces = [
+    pieces: list[Any] = [
         sum((-1) ** j * comb(SUPPORT, j) * Polynomial([DEGREE - k - j, 1]) ** DEGREE for j in range(SUPPORT - k))
         for k in range(SUPPORT)
     ]
-    return [(piece.coef / factorial(DEGREE)).tolist() for piece in pieces]  # type: ignore[attr-defined]
+    return [(piece.coef / factorial(DEGREE)).tolist() for piece in pieces]
 
 
 @dataclass(frozen=True)
 class SplineGeometry(Geometry):
-    """The harmonics of `exact`. The basis is the B-splines at the pair's length, times the envelope if `exact` has one.
+    """The harmonics of `exact`. The basis is 1, then the B-splines but the first, times `exact`'s envelope.
 
     Input 1 holds the number of each pair's interval and the count of intervals.
     """
@@ -41,8 +41,8 @@ class SplineGeometry(Geometry):
 
     def basis(self, rows: Rows, length: Block, inverse: Block, factor: Block) -> Block:
         interval, intervals = rows.read(1, (2,))
-        t, values = length * intervals - interval, []
-        for piece in _pieces():
+        t, values = length * intervals - interval, [(length * 0 + 1) * factor]
+        for piece in _pieces()[1:]:
             value: Block = piece[-1]
             for coefficient in reversed(piece[:-1]):
                 value = t * value + coefficient
@@ -69,7 +69,11 @@ class _LookupRows(Rows):
         if slot:
             return self.rows.read(slot, shape, at, channelwise)
         splines = self.rows.read(self.spline_slot, (SUPPORT,), channelwise=False)
-        return sum(self.rows.read(0, shape, at=FIRST_ROW_INDEX + k) * splines[k] for k in range(SUPPORT))
+        first, *others = (self.rows.read(0, shape, at=FIRST_ROW_INDEX + k) for k in range(SUPPORT))
+        # The B-splines sum to 1. Differences taken first spare the slope a cancellation that float32 would feel.
+        return sum(
+            ((row - first) * spline for row, spline in zip(others, splines[1:], strict=True)), first * splines[0]
+        )
 
     def add(self, *arguments: Any, **options: Any) -> None:
         self.rows.add(*arguments, **options)

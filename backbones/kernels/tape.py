@@ -42,6 +42,11 @@ def run_compiled(bind: Binder, reads: Sequence[Any], writes: Sequence[Any]) -> N
         steps.append(_Step(partial(bind, reads, writes), _tensors(reads), _tensors(writes)))
 
 
+def refuse_recording(reason: str) -> None:
+    if _steps.get() is not None:
+        raise Unrepeatable(reason)
+
+
 class Tape:
     def __init__(self, function: Callable[[], Any], inputs: Sequence[Tensor]) -> None:
         """`function` reads `inputs`, which now belong to the tape. All else that it reads must never change."""
@@ -156,7 +161,8 @@ def _out_variant(operation: Any) -> tuple[Any, list[str]]:
 
 def _varying_steps(steps: Sequence[_Step], inputs: Sequence[Tensor]) -> list[_Step]:
     """Those that depend on the inputs, or on memory that is written in place and so has lost its earlier values."""
-    varying, written, chosen = set(map(_memory, inputs)), set(), []
+    varying, chosen = set(map(_memory, inputs)), []
+    written: set[int] = set()
     for step in steps:
         read, writes = set(map(_memory, step.reads)), set(map(_memory, step.writes))
         varying |= writes & (written | read)

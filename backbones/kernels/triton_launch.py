@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from backbones.kernels.fused import Compiled
+from backbones.kernels.tape import refuse_recording
 from backbones.kernels.triton_source import accumulated_slots, generate_triton, tile_shape
 
 
@@ -47,5 +48,6 @@ class TritonCompiled(Compiled):
         if rows:
             with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
                 grid = (-(-rows // tile_rows), -(-self.channels // lanes))
+                refuse_recording("Triton's launches are not seen")
                 self.kernel[grid](rows, *inputs, *outputs, *(indices[at] for at in self.used), num_warps=4)
         return outputs

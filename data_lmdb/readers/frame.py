@@ -9,6 +9,8 @@ from ase.constraints import FixAtoms, FixCartesian
 
 from data_lmdb import spellings
 
+OTHER_CONSTRAINTS = "other_constraints"  # a column that is there if ASE found any but fixed coordinates
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Frame:
@@ -27,11 +29,13 @@ class Frame:
 
 def columns_of(atoms: Atoms) -> dict[str, np.ndarray]:
     """Its arrays, and `move_mask` [atoms, 3] if some coordinates are fixed."""
-    mobile = np.ones((len(atoms), 3), dtype=bool)
+    columns, mobile = dict(atoms.arrays), np.ones((len(atoms), 3), dtype=bool)
     for rule in atoms.constraints:
         if isinstance(rule, FixAtoms | FixCartesian):
             mobile[rule.index] &= ~getattr(rule, "mask", np.True_)
-    return dict(atoms.arrays) | ({} if mobile.all() else {"move_mask": mobile})
+        else:
+            columns[OTHER_CONSTRAINTS] = np.ones(len(atoms), dtype=bool)
+    return columns | ({} if mobile.all() else {"move_mask": mobile})
 
 
 def plain(value: np.ndarray) -> Any:

@@ -15,10 +15,11 @@ from data_lmdb.readers.text import open_text
 
 _AMINO_ACIDS = (
     "ALA ARG ASN ASP CYS GLN GLU GLY HIS ILE LEU LYS MET PHE PRO SER THR TRP TYR VAL "
-    "HID HIE HIP HSD HSE HSP CYX CYM ASH GLH LYN ACE NME NMA NH2"
+    "HID HIE HIP HSD HSE HSP CYX CYM ASH GLH LYN MSE SEC ACE NME NMA NH2"
 )
-_OTHERS = "A C G U T DA DC DG DT ADE CYT GUA THY URA HOH WAT H2O SOL TIP TIP3 TP3 SPC"
-_ORGANIC_RESIDUES = set(f"{_AMINO_ACIDS} {_OTHERS}".split())  # each atom's element is its name's first letter
+_OTHERS = "A C G U T DA DC DG DT ADE CYT GUA THY URA HOH WAT H2O SOL TIP TIP3 TIP4 TP3 SPC"
+# In these, an atom's element is its name's first letter, but for selenium and for the virtual site OM.
+_ORGANIC_RESIDUES = set(f"{_AMINO_ACIDS} {_OTHERS}".split())
 _ORGANIC = set("HCNOSP")
 _IONS = {"SOD": "Na", "POT": "K", "CLA": "Cl", "CAL": "Ca", "CES": "Cs", "LIT": "Li", "RUB": "Rb", "BAR": "Ba"}
 # Letters that start the name of an organic atom, such as CL1 or HG2, and spell an element that ligands also hold.
@@ -74,15 +75,15 @@ def _element(line: str) -> int:
     if (given := line[76:78].strip()).isalpha():
         symbol = "H" if given.upper() == "D" else given.capitalize()
     elif residue in _ORGANIC_RESIDUES or (len(residue) == 4 and residue[1:] in _ORGANIC_RESIDUES):  # or NALA, CALA
-        symbol = letters[:1] if letters[:1] in _ORGANIC else ""
-    elif letters == residue.rstrip("+-0123456789") and (letters in _IONS or letters.capitalize() in atomic_numbers):
-        symbol = _IONS.get(letters, letters.capitalize())  # an ion, whose residue is named after it
-    elif name[0] in " 0123456789" or two not in atomic_numbers:  # the format starts one-letter elements in column 14
-        symbol = "" if two in ("Cl", "Br", "Fe", "Zn", "Mg", "Mn") else letters[:1]
+        symbol = "Se" if letters == "SE" else letters[:1] if letters[:1] in _ORGANIC and letters != "OM" else ""
+    elif residue.rstrip("+-0123456789") in ("ION", letters):  # an ion
+        symbol = _IONS.get(letters, letters.capitalize())
     elif name[0] == "H" and name[3] != " ":  # a hydrogen whose name needs all four columns
         symbol = "H"
+    elif two in _AMBIGUOUS or letters in _IONS or letters == "OM":  # few programs keep to the format's alignment
+        symbol = ""
     else:
-        symbol = "" if two in _AMBIGUOUS else letters[0] if letters[0] in _ORGANIC else two
+        symbol = two if two in atomic_numbers and letters[:1] not in _ORGANIC else letters[:1]
     if not atomic_numbers.get(symbol):
         raise InputError(
             f"the element of atom {name.strip()!r} in residue {residue!r} is unclear. Write it in columns 77 and 78, "

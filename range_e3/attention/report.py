@@ -31,7 +31,7 @@ def analyse_attention(model: ForceField, structures: Mapping[int, Structure], ou
         header = ["atoms", *(f"master_{master}" for master in range(model.config.masters))]
         write_csv(out / "gate.csv", header, ([size, *gate] for size, gate in zip(*curve, strict=True)))
         figures.plot_gate(*curve).savefig(out / "gate.png")
-    if probes:
+    if probes and any(len(structure.numbers) > 1 for structure in structures.values()):
         tables.append(_response(model, structures.values(), out, probes))
     return "\n\n".join(tables)
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from ase.symbols import Symbols
 
 from data_lmdb import InputError, Structure
 from range_e3.evaluation.report import predictions
@@ -19,8 +17,6 @@ from range_e3.tables import printable
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-MOST_PANELS = 8
 
 
 def plot_scans(
@@ -48,6 +44,8 @@ def scan_groups(scan: Sequence[Structure], along: str, panels: str | None) -> di
         if structure.energy is None or not isinstance(structure.metadata.get(along), int | float):
             keys = ", ".join(structure.metadata) or "none"
             raise InputError(f"Structure {index} needs an energy and a number under {along!r}. Its keys: {keys}.")
+        if panels and panels not in structure.metadata:
+            raise InputError(f"Structure {index} has no key {panels!r}. Its keys: {', '.join(structure.metadata)}.")
         groups.setdefault(str(structure.metadata.get(panels or "", "")), []).append(structure)
     return {title: sorted(group, key=lambda structure: structure.metadata[along]) for title, group in groups.items()}
 
@@ -59,10 +57,10 @@ def draw_scan(
     along: str,
     reference_label: str | None,  # None for no legend
 ) -> None:
-    """Every curve is zero where the labelled energy is lowest. Only some of the structures need a label."""
+    """Every curve is zero where the labelled energy is lowest. Without any label, in the middle."""
     x = np.array([structure.metadata[along] for structure in structures])
     labels = np.array([structure.energy for structure in structures], dtype=float)
-    lowest = np.nanargmin(labels)
+    lowest = len(labels) // 2 if np.isnan(labels).all() else np.nanargmin(labels)
     handles = axis.plot(x, 1000 * (labels - labels[lowest]), "ko", markersize=3.5, zorder=3)
     for colour, members in enumerate(models.values()):
         for value, structure in zip(x, structures, strict=True):
@@ -73,43 +71,3 @@ def draw_scan(
     if reference_label is not None:
         for text in axis.legend(handles, map(printable, [reference_label, *models])).get_texts():
             text.set_parse_math(False)
-
-
-def rigid_scans(data: Sequence[Structure], symbol: str, span: float, points: int = 21) -> dict[str, list[Structure]]:
-    """For each composition, its lowest structure with one end pulled outwards, under the metadata key `shift` (Å).
-
-    In a molecule, the atom of that element farthest from the centroid moves away from it. In a cell, all atoms of
-    the element move along the normal of the first two cell vectors, away from the others.
-    """
-    lowest: dict[str, Structure] = {}
-    for structure in data:
-        formula = Symbols(structure.numbers).get_chemical_formula()
-        if structure.energy is not None and (formula not in lowest or structure.energy < lowest[formula].energy):  # type: ignore[operator]
-            lowest[formula] = structure
-    if not 0 < len(lowest) <= MOST_PANELS:
-        raise InputError(
-            f"The data has energies for {len(lowest)} compositions, but a figure takes 1 to {MOST_PANELS}."
-        )
-    scans = {}
-    for formula, structure in sorted(lowest.items()):
-        chosen = np.array(list(Symbols(structure.numbers))) == symbol
-        if not chosen.any():
-            raise InputError(f"{formula} has no {symbol} to move. Name an element that every structure has.")
-        offsets = structure.positions - structure.positions.mean(0)
-        if structure.pbc.any():
-            normal = np.cross(*structure.cell[:2])
-            direction = normal * np.sign(offsets[chosen].mean(0) @ normal)
-        else:
-            chosen = np.arange(len(offsets)) == (np.linalg.norm(offsets, axis=1) * chosen).argmax()
-            direction = offsets[chosen][0]
-        step = chosen[:, None] * direction / np.linalg.norm(direction)
-        scans[formula] = [
-            replace(
-                structure,
-                positions=structure.positions + shift * step,
-                metadata={"shift": shift},
-                energy=None if shift else structure.energy,
-            )
-            for shift in (np.arange(-(points // 2), points // 2 + 1) * span / (points // 2)).tolist()
-        ]
-    return scans

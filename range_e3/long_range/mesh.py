@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from data_lmdb import Batch
+from range_e3.config import SMALLEST_MESH
 from range_e3.long_range.frame import find_frame
 
 PADDING = 0.5  # Å on each side of the bounding box
@@ -19,12 +20,22 @@ class MeshPairs(NamedTuple):
     distance: Tensor  # [pairs] Å
 
 
-def mesh_pairs(batch: Batch, mesh: tuple[int, ...], cutoff: float) -> MeshPairs:
+def _box(batch: Batch) -> tuple[Tensor, Tensor]:  # [structures, 3, 3] its vectors; [atoms, 3] fractions of them
     """The box is the cell where that is periodic, and bounds the atoms along the other principal axes."""
     axes, coordinates = find_frame(batch)
     high, low = _soft_maximum(coordinates, batch) + PADDING, -_soft_maximum(-coordinates, batch) - PADDING
     low, width = torch.where(batch.pbc, 0.0, low), torch.where(batch.pbc, 1.0, high - low)
-    box, fractions = axes * width[:, :, None], (coordinates - low[batch.structure]) / width[batch.structure]
+    return axes * width[:, :, None], (coordinates - low[batch.structure]) / width[batch.structure]
+
+
+def covering_mesh(batch: Batch, cutoff: float) -> tuple[int, ...]:
+    """With a spacing of at most the cutoff, the corners of a rectangular voxel lie well within reach of its point."""
+    needed = (_box(batch)[0].norm(dim=2).amax(0) / cutoff).ceil().long().tolist()
+    return tuple(map(max, needed, SMALLEST_MESH))
+
+
+def mesh_pairs(batch: Batch, mesh: tuple[int, ...], cutoff: float) -> MeshPairs:
+    box, fractions = _box(batch)
     points = torch.cartesian_prod(*((torch.arange(count).to(box) + 0.5) / count for count in mesh))
 
     with torch.no_grad():

@@ -100,16 +100,18 @@ class NeuralP3M(LongRange):
     def __init__(self, config: ModelConfig, backbone: Backbone, calibration: Calibration) -> None:
         super().__init__()
         self.config, channels = config, backbone.layer_irreps[0].count(SCALAR)
+        assert config.mesh is not None
+        self.mesh = config.mesh
         self.geometry = Kernel(CosineGeometry(0, GAUSSIANS, "gaussian"))
         self.empty = nn.Parameter(torch.randn(channels))  # a point with no atom in reach
         layers = sorted(set(config.range_layers or ()))
-        self.blocks = nn.ModuleDict({str(layer): MeshBlock(channels, config.mesh) for layer in layers})
+        self.blocks = nn.ModuleDict({str(layer): MeshBlock(channels, self.mesh) for layer in layers})
         self.norm = nn.LayerNorm(channels)
         self.output = two_layers(channels, (channels + 1) // 2, 1, QUIET_START)
 
     def start(self, batch: Batch, edges: Edges, features: Features) -> MeshState:
-        scalars, points = features[SCALAR].flatten(1), len(batch) * prod(self.config.mesh)
-        atom, point, distance = mesh_pairs(batch, self.config.mesh, self.config.mesh_cutoff)
+        scalars, points = features[SCALAR].flatten(1), len(batch) * prod(self.mesh)
+        atom, point, distance = mesh_pairs(batch, self.mesh, self.config.mesh_cutoff)
         vectors = nn.functional.pad((distance / self.config.mesh_cutoff).to(scalars.dtype)[:, None], (0, 2))
         nearness, basis = self.geometry([vectors], [(len(atom), 1), (len(atom), GAUSSIANS)])
         # The mean of the atoms in reach, weighted so that none enters with a jump.

@@ -42,8 +42,8 @@ class Observables:
 class MdConfig:
     ensemble: Literal["langevin", "nve"] = "langevin"
     """With a thermostat, or at constant energy."""
-    temperature: float = 300.0
-    """Of the thermostat and of the first velocities, in K."""
+    temperature: float | None = None
+    """Of the thermostat and of the first velocities, in K (default: 300, or that of a bead model's data)."""
     timestep: float = 1.0
     """In fs."""
     friction: float = 1.0

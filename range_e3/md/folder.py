@@ -35,6 +35,7 @@ class MdFolder:
     def __init__(self, path: str | Path, start: Start, timestep: float) -> None:
         self.path, self.start, self.timestep = Path(path), start, timestep
         self.log, self.checkpoint = self.path / "log.csv", self.path / "checkpoint.safetensors"
+        self.final, self.blown_up = self.path / "final.xyz", self.path / "blown-up.xyz"
         self.trajectories = [self.path / f"trajectory-{replica}.xyz" for replica in range(len(start.structures))]
 
     def require_usable(self) -> None:
@@ -95,19 +96,14 @@ class MdFolder:
             with path.open("a", encoding="utf-8") as file:
                 ase.io.write(file, self._atoms(frame, replica), format="extxyz")
 
-    def write_frames(self, name: str, frames: Iterable[tuple[Frame, int]]) -> Path:
+    def write_frames(self, path: Path, frames: Iterable[tuple[Frame, int]]) -> None:
         """Each with the replica to take from it."""
         ase.io.write(text := io.StringIO(), [self._atoms(*entry) for entry in frames], format="extxyz")
-        write_whole(self.path / name, text.getvalue().encode())
-        return self.path / name
+        write_whole(path, text.getvalue().encode())
 
     def read_log(self) -> dict[str, np.ndarray]:  # each [rows, replicas]
         table = np.loadtxt(self.log, delimiter=",", skiprows=1, ndmin=2, encoding="utf-8")
         return dict(zip(LOG_COLUMNS, table.T.reshape(len(LOG_COLUMNS), -1, len(self.trajectories)), strict=True))
-
-    def read_frames(self, replica: int) -> Iterator[Atoms]:
-        with self.trajectories[replica].open(encoding="utf-8") as file:
-            yield from ase.io.iread(file, format="extxyz")
 
     def _atoms(self, frame: Frame, replica: int) -> Atoms:
         """The energy is named as a prediction, so that no reader takes it for a label."""
@@ -122,3 +118,8 @@ class MdFolder:
             partly = mobile[held].any()
             atoms.constraints = [FixCartesian(int(i), ~mobile[i]) for i in held] if partly else [FixAtoms(held)]
         return atoms
+
+
+def read_frames(path: Path) -> Iterator[Atoms]:
+    with path.open(encoding="utf-8") as file:
+        yield from ase.io.iread(file, format="extxyz")

@@ -14,6 +14,7 @@ from data_lmdb.species import symbol_of
 from range_e3.priors import Priors
 
 BONDED, BROKEN = 1.2, 1.6  # times the sum of two covalent radii, or a bead bond's mean length
+IONIC = (3, 11, 12, 19, 20, 37, 38, 55, 56)  # metals that change their neighbours, and so have no bonds
 
 
 class Bonding:
@@ -21,9 +22,16 @@ class Bonding:
         self.structure, numbers = structure, structure.numbers
         if priors is None:
             batch, radii = collate([structure]), covalent_radii[numbers]
-            pairs = find_pairs(batch, 2 * BONDED * radii.max())
+            pairs = find_pairs(batch, 2 * BROKEN * radii.max())
             ends = np.stack([pairs.first, pairs.second], axis=1)
-            bonded = pairs.vectors(batch).norm(dim=1).numpy() < BONDED * radii[ends].sum(1)
+            stretch = pairs.vectors(batch).norm(dim=1).numpy() / radii[ends].sum(1)
+            stretch[np.isin(numbers[ends], IONIC).any(1)] = np.inf
+            least = np.full(len(numbers), np.inf)
+            np.minimum.at(least, ends, stretch[:, None])
+            # A hot hydrogen may be far out, but belongs to one atom only.
+            hydrogen = numbers[ends] == 1
+            nearest = (hydrogen & (least[ends] == stretch[:, None])).any(1) & (stretch < BROKEN)
+            bonded = np.where(hydrogen.any(1), nearest, stretch < BONDED)
             self.bonds, self.lengths = ends[bonded], radii[ends[bonded]].sum(1)
         else:
             molecule, copies = priors.match(numbers.tolist())

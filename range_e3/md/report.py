@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from range_e3.md.config import MdConfig
-from range_e3.md.folder import MdFolder
+from range_e3.md.folder import MdFolder, read_frames
 from range_e3.md.observables import Observer
 from range_e3.plots import new_figure
 from range_e3.saving import write_whole
@@ -83,14 +83,16 @@ def _log_report(folder: MdFolder, config: MdConfig) -> dict[str, float]:
 
 def _frames_report(folder: MdFolder, config: MdConfig, observer: Observer) -> dict[str, Any]:
     rows, broken, bonds = [], 0, 0
+    finals = list(read_frames(folder.final))
+    last_written = finals[0].info["step"] // config.write_every * config.write_every * config.timestep / 1000
     curves, counted = np.zeros((len(observer.rdfs), len(observer.shells) - 1)), 0
     for replica in tqdm(range(config.replicas), desc="Measuring", unit=" replicas", leave=False, disable=None, delay=2):
         observer.follow(replica)
-        ever_broken = np.zeros(len(observer.bonding.bonds), dtype=bool)
-        for atoms in folder.read_frames(replica):
+        ever_broken = observer.bonding.broken(finals[replica].positions)
+        for atoms in read_frames(folder.trajectories[replica]):
             ever_broken |= observer.bonding.broken(atoms.positions)
             rows.append({"replica": replica, "time_ps": atoms.info["time_ps"]} | observer.measure(atoms.positions))
-            if observer.rdfs and atoms.info["time_ps"] >= config.observe.skip:
+            if observer.rdfs and atoms.info["time_ps"] >= min(config.observe.skip, last_written):
                 curves, counted = curves + observer.radial_distributions(atoms.positions), counted + 1
         broken, bonds = broken + int(ever_broken.sum()), bonds + len(ever_broken)
 

@@ -5,16 +5,16 @@ import json
 import logging
 import time
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from ase import units
 from tqdm import tqdm
 
-from data_lmdb import InputError, ReadOptions, collate
-from data_lmdb.options import DEFAULT_OPTIONS
+from data_lmdb import InputError, collate
 from range_e3.force_field import ForceField
 from range_e3.freezing import freeze
 from range_e3.interruption import Interrupted, noting_signals
@@ -26,7 +26,8 @@ from range_e3.md.observables import Observer
 from range_e3.md.report import ns_per_day, write_report
 from range_e3.md.start import Start, read_start
 from range_e3.md.watchdog import BlownUp, Watchdog
-from range_e3.model_file import load
+from range_e3.model_file import load, model_path
+from range_e3.reading import reading_for
 from range_e3.saving import claim
 
 logger = logging.getLogger(__name__)
@@ -36,10 +37,20 @@ PROGRESS_SECONDS = 30  # between lines, where standard error is no terminal
 
 
 def run_md(
-    model: str | Path, structure: str | Path, out: str | Path, config: MdConfig, reading: ReadOptions = DEFAULT_OPTIONS
+    model: str | Path,
+    structure: str | Path,
+    out: str | Path,
+    config: MdConfig,
+    length_unit: str | None = None,
+    ignore_cell: bool | None = None,
 ) -> dict[str, Any]:
     """Simulate into `out`, or continue the run there, and return what its `summary.json` holds."""
     field = load(model, config.dtype, config.device)
+    if config.temperature is None:
+        priors = field.calibration.priors
+        config = replace(config, temperature=300.0 if priors is None else round(priors.thermal_energy / units.kB, 6))
+    no_labels = {"relative_to": (), "energy_unit": "eV" if Path(structure).is_file() else None}
+    reading = reading_for(field, structure, length_unit=length_unit, ignore_cell=ignore_cell, **no_labels)
     start = read_start(str(structure), reading, field, config)
     observer = Observer(config.observe, start, field.calibration.priors)  # a mistyped group shows before the run
     folder = MdFolder(out, start, config.timestep)
@@ -48,26 +59,30 @@ def run_md(
         folder.load()
     with ExitStack() as stack:
         claim(folder.log, stack)
-        simulation = Simulation(field, start, config, folder)
+        simulation = Simulation(field, start, config, folder, _identity(model_path(model), field, start, config))
         simulation.run()
         return write_report(folder, config, observer, simulation.step, simulation.seconds)
 
 
 class Simulation:
-    def __init__(self, model: ForceField, start: Start, config: MdConfig, folder: MdFolder) -> None:
+    def __init__(
+        self, model: ForceField, start: Start, config: MdConfig, folder: MdFolder, identity: dict[str, Any]
+    ) -> None:
         self.config, self.folder, device = config, folder, model.device
-        self.identity = _identity(model, start, config)
+        self.identity, temperature = identity, config.temperature or 0.0
         batch = collate(start.structures).to(device)
         self.forces = ModelForces(freeze(model, config.tables), batch, config.skin)
         masses, mobile = torch.tensor(start.masses, device=device), torch.tensor(start.mobile, device=device)
         friction = config.friction * (config.ensemble == "langevin")
-        self.state = Integrator(self.forces, masses, mobile, config.timestep, friction, config.temperature, config.seed)
+        # A run that starts from another's last frame must not meet that run's noise again.
+        seed = config.seed ^ int(identity["structure"][:8], 16)
+        self.state = Integrator(self.forces, masses, mobile, config.timestep, friction, temperature, seed)
         velocities = self.state.thermal_velocities(config.replicas)
         for replica, given in enumerate(start.velocities):
             if given is not None:
                 velocities[replica] = torch.tensor(given)
         self.state.place(batch.positions.view_as(velocities), self.state.without_drift(velocities))
-        self.watchdog = Watchdog(self.state, max(config.temperature, self.state.temperature().max().item(), 300))
+        self.watchdog = Watchdog(self.state, max(temperature, self.state.temperature().max().item(), 300))
         self.step, self.seconds, self.saved_at = 0, 0.0, time.perf_counter()
         if folder.checkpoint.exists():
             self.restore()
@@ -122,12 +137,14 @@ class Simulation:
         if self.step < total:
             logger.info("%s", interruption := Interrupted(signals[0], self.step))
             raise interruption
-        self.folder.write_frames("final.xyz", [(self.watchdog.frames[-1], n) for n in range(self.config.replicas)])
+        self.folder.write_frames(
+            self.folder.final, [(self.watchdog.frames[-1], n) for n in range(self.config.replicas)]
+        )
 
     def watch(self) -> None:
         if (fault := self.watchdog.check(self.step)) is not None:
             replica, cause = fault
-            path = self.folder.write_frames("blown-up.xyz", [(frame, replica) for frame in self.watchdog.frames])
+            self.folder.write_frames(path := self.folder.blown_up, [(frame, replica) for frame in self.watchdog.frames])
             raise BlownUp(
                 f"Replica {replica} blew up at step {self.step} ({self.step * self.config.timestep / 1000:g} ps): "
                 f"{cause}. Its last {len(self.watchdog.frames)} frames are in {path}. Relax the structure, shorten "
@@ -141,7 +158,7 @@ class Simulation:
             self.folder.append_frame(self.watchdog.frames[-1])
 
 
-def _identity(model: ForceField, start: Start, config: MdConfig) -> dict[str, Any]:
+def _identity(path: Path, model: ForceField, start: Start, config: MdConfig) -> dict[str, Any]:
     """All that decides the trajectory. Files count by their content."""
 
     def digest(arrays: list[Any]) -> str:
@@ -152,6 +169,6 @@ def _identity(model: ForceField, start: Start, config: MdConfig) -> dict[str, An
     geometry = [part for s in start.structures for part in (s.numbers, s.positions, s.cell, s.pbc, s.charge, s.spin)]
     options = {name: value for name, value in asdict(config).items() if name not in FREE_OPTIONS}
     options |= {"device": model.device.type, "dtype": str(model.dtype).removeprefix("torch.")}
-    options["model"] = digest([weight.cpu() for weight in model.state_dict().values()])
+    options["model"] = hashlib.sha256(path.read_bytes()).hexdigest()
     options["structure"] = digest([*geometry, start.masses, start.mobile, *start.velocities])
     return json.loads(json.dumps(options))

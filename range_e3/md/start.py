@@ -1,6 +1,8 @@
 """What a simulation starts from."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -12,9 +14,13 @@ from ase.data import atomic_masses
 
 from data_lmdb import InputError, ReadOptions, Structure, open_data
 from data_lmdb.readers import read_with_columns
+from data_lmdb.readers.frame import OTHER_CONSTRAINTS
 from data_lmdb.species import symbol_of
+from data_lmdb.topology import Topology
 from range_e3.force_field import ForceField
 from range_e3.md.config import MdConfig
+
+logger = logging.getLogger(__name__)
 
 MOST_ATOMS = 10_000_000  # in all replicas together
 Columns = Mapping[str, np.ndarray]
@@ -41,6 +47,12 @@ def read_start(path: str, options: ReadOptions, model: ForceField, config: MdCon
                 f"The structures of {path} differ in their atoms. Pick one for all replicas with --frames."
             )
         model.check(structure, path)
+    if OTHER_CONSTRAINTS in columns:
+        raise InputError(f"{path} has constraints other than fixed atoms. Remove them, or run the dynamics in ASE.")
+    if "momenta" not in columns and (unread := [name for name in columns if name.lower().startswith("vel")]):
+        logger.warning(
+            "The column %s has no known unit, so velocities are drawn anew. ASE's momenta are read.", unread[0]
+        )
 
     stored = np.asarray(columns["masses"], dtype=float) if "masses" in columns else _usual_masses(first, model)
     if stored.shape != first.numbers.shape or not ((stored > 0) & np.isfinite(stored)).all():
@@ -57,28 +69,35 @@ def read_start(path: str, options: ReadOptions, model: ForceField, config: MdCon
     scale = units.fs / np.sqrt(stored * masses)[:, None]
     given = [found["momenta"] * scale if np.any(found.get("momenta", 0)) else None for _, found in chosen]
     structures = [chosen[replica % len(chosen)][0] for replica in range(config.replicas)]
-    return Start(structures, masses, mobile, given + [None] * (config.replicas - len(given)))
+    unused = {id(structure): velocities for (structure, _), velocities in zip(chosen, given, strict=True)}
+    return Start(structures, masses, mobile, [unused.pop(id(structure), None) for structure in structures])
 
 
 def _chosen(path: str, options: ReadOptions, config: MdConfig) -> list[tuple[Structure, Columns]]:
-    found: Sequence[tuple[Structure, Columns]]
     if not Path(path).is_file():
         data = open_data(path, options, require_labels=False)
         return [(data[index], {}) for index in _indices(len(data), path, config)]
     unlabelled = replace(options, energy_key="none", forces_key="none", stress_key="none")
-    needed = None if min(config.frames, default=0) < 0 else max(config.frames, default=config.replicas - 1) + 1
-    found = list(islice(read_with_columns(Path(path), unlabelled), needed))
-    return [found[index] for index in _indices(len(found), path, config)]
+    wanted, from_end = set(config.frames or range(config.replicas)), max(-min(config.frames, default=0), 0)
+    found, count = {}, 0
+    frames = islice(read_with_columns(Path(path), unlabelled), None if from_end else max(wanted) + 1)
+    for count, frame in enumerate(frames, start=1):
+        found[count - 1] = frame
+        if count - 1 - from_end not in wanted:  # a trajectory may not fit in memory
+            found.pop(count - 1 - from_end, None)
+    return [found[index] for index in _indices(count, path, config)]
 
 
 def _indices(count: int, path: str, config: MdConfig) -> list[int]:
     if not count or not all(-count <= index < count for index in config.frames):
         raise InputError(f"{path} holds {count} structures, counted from 0. Check the file and --frames.")
-    return list(dict.fromkeys(index % count for index in config.frames)) or list(range(min(count, config.replicas)))
+    return [index % count for index in config.frames] or list(range(min(count, config.replicas)))
 
 
 def _usual_masses(structure: Structure, model: ForceField) -> np.ndarray:  # [atoms] Da
     if model.calibration.priors is None:
         return atomic_masses[structure.numbers]
+    with suppress(InputError):  # the structure's own, unless it has none that fit it
+        return np.array(Topology.from_key(Topology.key(structure.metadata), len(structure.numbers)).masses)
     molecule, copies = model.calibration.priors.match(structure.numbers.tolist())
     return np.tile(molecule.masses, copies)

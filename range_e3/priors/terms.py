@@ -32,7 +32,8 @@ class Priors:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Priors":
-        return cls(**stored | {"molecules": [Molecule(**molecule) for molecule in stored["molecules"]]})
+        molecules = [Molecule(**molecule) for molecule in stored["molecules"]]
+        return cls(molecules=molecules, diameters=stored["diameters"], thermal_energy=stored["thermal_energy"])
 
     def match(self, numbers: Sequence[int]) -> tuple[Molecule, int]:
         """The longest molecule that these beads are copies of, and how many."""

@@ -1,6 +1,6 @@
 """The errors and costs of a study's variants, as the paper reports them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 from data_lmdb import collate
 from range_e3.costs import Cost, measure_costs, model_step
@@ -20,7 +20,7 @@ def held_out(result: VariantResult, key: str) -> list[float]:
     return result.values(("test", key)) or result.values(("valid", key))
 
 
-def training_costs(results: Iterable[VariantResult], recipe: RunConfig) -> dict[str, Cost]:
+def training_costs(results: Collection[VariantResult], recipe: RunConfig) -> dict[str, Cost | None]:
     """Of a training step on the run's first batch. They are measured now, so the machine should be idle."""
     data = load_splits(recipe.data).train
     batch = collate([data[index] for index in Feed(data, recipe, ALONE).plan(1)[0]])
@@ -30,18 +30,23 @@ def training_costs(results: Iterable[VariantResult], recipe: RunConfig) -> dict[
         if result.runs
     }
     steps = [model_step(model.train(), batch) for model in models.values()]
-    return dict(zip(models, measure_costs(steps, usable_device(recipe.train.device)), strict=True))
+    costs = dict(zip(models, measure_costs(steps, usable_device(recipe.train.device)), strict=True))
+    return {result.name: costs.get(result.name) for result in results}
 
 
-def quantity(result: VariantResult, key: str, costs: Mapping[str, Cost]) -> list[float]:
-    """An error for each finished seed, or one cost against that of the first variant."""
+def quantity(result: VariantResult, key: str, costs: Mapping[str, Cost | None]) -> list[float]:
+    """An error for each finished seed, or one cost against that of the first variant, if that has one."""
     if key in ERRORS or not result.runs:
         return held_out(result, key)
-    return [getattr(costs[result.name], key) / getattr(next(iter(costs.values())), key)]
+    reference = next(iter(costs.values()))
+    return [getattr(costs[result.name], key) / getattr(reference, key)] if reference else []
 
 
-def comparison_rows(results: Iterable[VariantResult], costs: Mapping[str, Cost]) -> list[list[str]]:
-    rows = [["variant", "n", *ERRORS.values(), *COSTS.values(), "ms", "MB"]]
+def comparison_rows(results: Collection[VariantResult], costs: Mapping[str, Cost | None]) -> list[list[str]]:
+    split = (
+        "test" if any("test" in summary["errors"] for result in results for summary in result.summaries) else "valid"
+    )
+    rows = [["variant", "n", *(f"{split} {title}" for title in ERRORS.values()), *COSTS.values(), "ms", "MB"]]
     for result in results:
         cells = [plus_minus(*mean_and_spread(quantity(result, key, costs))) for key in ERRORS | COSTS]
         cost = costs.get(result.name)

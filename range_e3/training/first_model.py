@@ -7,17 +7,21 @@ import numpy as np
 import torch
 
 from backbones.kernels import set_fused
-from data_lmdb import InputError, Structure, Summary, check_neighbours, sizes_of
+from data_lmdb import InputError, Structure, Summary, check_neighbours, collate, sizes_of
 from data_lmdb.errors import located
 from range_e3.build import assemble
 from range_e3.calibration import Survey, calibrate
+from range_e3.config import ModelConfig
 from range_e3.force_field import ForceField
+from range_e3.long_range.mesh import covering_mesh
 from range_e3.model_file import load
 from range_e3.training.config import RunConfig
 from range_e3.training.splits import Splits
 from range_e3.warm_start import continue_from
 
 logger = logging.getLogger(__name__)
+
+MESH_SAMPLE = 1000  # structures
 
 
 def first_model(config: RunConfig, splits: Splits) -> ForceField:
@@ -36,7 +40,7 @@ def first_model(config: RunConfig, splits: Splits) -> ForceField:
         calibration = calibrate(
             survey, options.cutoff, options.charge_input, options.spin_input, splits.isolated_energies
         )
-        model = assemble(options, calibration, settings.dtype, config.seed)
+        model = assemble(_with_mesh(options, splits), calibration, settings.dtype, config.seed)
     reading = {name: getattr(data, name) for name in ("ignore_cell", "relative_to", "energy_unit", "length_unit")}
     model.calibration = replace(model.calibration, **reading)
 
@@ -49,6 +53,13 @@ def first_model(config: RunConfig, splits: Splits) -> ForceField:
             _require_labels(name, summary, config)
     set_fused(model, settings.fused)
     return model.to(getattr(torch, settings.dtype))
+
+
+def _with_mesh(options: ModelConfig, splits: Splits) -> ModelConfig:
+    if options.long_range != "p3m" or options.mesh is not None:
+        return options
+    sample = splits.train[:: -(-len(splits.train) // MESH_SAMPLE)]
+    return replace(options, mesh=covering_mesh(collate(sample), options.mesh_cutoff))
 
 
 def _require_labels(name: str, found: Summary, config: RunConfig) -> None:
@@ -70,7 +81,8 @@ def _warm_model(path: str, config: RunConfig, splits: Splits) -> ForceField:
     if trained.config.long_range == "none":  # only the size gate uses the range, and it is new
         sizes = sizes_of(splits.train)
         trained.calibration = replace(calibration, atom_range=(int(sizes.min()), int(sizes.max())))
-    model = continue_from(trained, config.model, config.seed)
+    options = _with_mesh(config.model, splits) if trained.config.long_range == "none" else config.model
+    model = continue_from(trained, options, config.seed)
     if config.train.freeze_backbone and model.config.long_range == "none":
         raise InputError("With freeze_backbone and no long-range block, nothing is left to train.")
     return model

@@ -45,7 +45,7 @@ class Splits(NamedTuple):
 
 
 def load_splits(config: DataConfig) -> Splits:
-    source = _open(config.train, config)
+    source = open_beside(config.train, config)
     # MACE's convention: isolated atoms travel in the training file, marked by their config_type.
     lone = [index for index in np.flatnonzero(sizes_of(source) == 1).tolist() if _marked_as_isolated(source[index])]
     isolated = _energies([source[index] for index in lone], config.train)
@@ -60,7 +60,7 @@ def load_splits(config: DataConfig) -> Splits:
     free, sets = np.setdiff1d(np.arange(len(source)), lone), {}
     outside = {name: path for name in ("test", "valid") if (path := _path_of_its_own(name, config, marks))}
     for name, path in outside.items():
-        data = _open(path, config)
+        data = open_beside(path, config)
         own_marks, everything = marked_sets(data, path), np.arange(len(data))
         chosen = _chosen(name, config, data, everything, own_marks)
         sets[name] = Subset(
@@ -94,7 +94,7 @@ def _path_of_its_own(name: str, config: DataConfig, marks: Mapping[str, np.ndarr
     return path
 
 
-def _open(path: str, config: DataConfig) -> Sequence[Structure]:
+def open_beside(path: str, config: DataConfig) -> Sequence[Structure]:
     """Keys and units are for the run's files. Shards refuse them only if there is no file that they could be for."""
     paths = filter(None, (config.train, config.valid, config.test, config.isolated_atoms))
     if Path(path).is_dir() and not all(Path(other).is_dir() for other in paths):

@@ -4,7 +4,6 @@ data:
 model:
   backbone: painn
   channels: 144
-  radial_functions: 128
   masters: 3
   heads: 8
   master_channels: 432
