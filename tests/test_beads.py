@@ -115,7 +115,22 @@ def test_priors_recover_the_distribution_and_give_their_formula(beads):
     expected = sum(k * (atoms.get_distance(i, j) - r0) ** 2 for i, j, r0, k in molecule.bonds)
     expected += sum(k * (np.cos(np.radians(atoms.get_angle(*ijk))) - c0) ** 2 for *ijk, c0, k in molecule.angles)
     expected += THERMAL * (priors.diameters[0][0] / spans.min()) ** 6 * (1 - 28 * u**6 + 48 * u**7 - 21 * u**8)
+    ((*quartet, a1, b1, a2, b2, a3, b3, a4, b4),) = molecule.dihedrals
+    sines = np.sin(np.radians([atoms.get_angle(0, 1, 2), atoms.get_angle(1, 2, 3)]))
+    wave = np.exp(1j * np.radians(atoms.get_dihedral(*quartet))) * np.prod(sines / (sines**2 + 0.01) ** 0.5)
+    expected += (np.array([a1 - 1j * b1, a2 - 1j * b2, a3 - 1j * b3, a4 - 1j * b4]) @ wave ** np.arange(1, 5)).real
     assert range_e3.Calculator(model).get_potential_energy(atoms) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_handed_dihedral_is_recovered_and_a_straight_chain_has_finite_forces(beads):
+    data = open_data(beads())
+    angles = np.radians([structure.to_atoms().get_dihedral(0, 1, 2, 3) for structure in data])
+    kept = np.random.default_rng(1).random(len(data)) < np.exp(np.sin(angles) - 1)  # the energy is -k_B T sin φ
+    model = priors_alone([structure for structure, keep in zip(data, kept, strict=True) if keep])
+    series = np.array(model.calibration.priors.molecules[0].dihedrals[0][4:]) / THERMAL
+    np.testing.assert_allclose(series, [0, -1, 0, 0, 0, 0, 0, 0], atol=0.2)
+    straight = replace(data[0], positions=np.outer([0, 3.8, 6.8, 10.6], [0, 0, 1]))
+    assert model(collate([straight])).forces.abs().max() < 0.1
 
 
 def test_copies_of_a_molecule_may_be_wrapped_and_other_sequences_are_refused(beads):

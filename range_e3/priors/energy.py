@@ -1,22 +1,28 @@
-"""Harmonic bonds and angles, and a repulsion between the beads that share neither."""
+"""Harmonic bonds and angles, dihedrals, and a repulsion between the beads that share no bond or angle."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from backbones import Edges
 from backbones.kernels.geometry import envelope
 from data_lmdb import Batch
 from range_e3.lattice import Lattice
-from range_e3.priors.terms import Molecule, Priors
+from range_e3.priors.terms import DIHEDRAL_ORDERS, Molecule, Priors
+
+STRAIGHT = 0.01  # sin² of the angle at which a dihedral fades, since three beads in a line have none
 
 
 def prior_energy(priors: Priors, batch: Batch, species: Tensor, edges: Edges, cutoff: float) -> Tensor:  # [atoms] eV
     starts = _first_beads(priors, batch)
-    bonds, (r0, k_bond) = _terms([(molecule.bonds, first) for molecule, first in starts], 2, batch)
-    angles, (c0, k_angle) = _terms([(molecule.angles, first) for molecule, first in starts], 3, batch)
+    bonds, (r0, k_bond) = _terms([(molecule.bonds, first) for molecule, first in starts], 2, 2, batch)
+    angles, (c0, k_angle) = _terms([(molecule.angles, first) for molecule, first in starts], 3, 2, batch)
+    tables = [(molecule.dihedrals, first) for molecule, first in starts]
+    dihedrals, coefficients = _terms(tables, 4, 2 * DIHEDRAL_ORDERS, batch)
+    torsions = (coefficients * dihedral_waves(batch, dihedrals).T).sum(0)
     lengths, cosines = bond_lengths(batch, bonds), angle_cosines(batch, angles)
 
     free = unbonded(edges.first, edges.second, bonds, angles, len(species))
@@ -24,8 +30,10 @@ def prior_energy(priors: Priors, batch: Batch, species: Tensor, edges: Edges, cu
     diameter = distance.new_tensor(priors.diameters)[species[edges.first], species[edges.second]]
     repulsion = priors.thermal_energy * (diameter / distance) ** 6 * envelope(torch.relu(1 - distance / cutoff), 6)
 
-    energies = torch.cat([k_bond * (lengths - r0) ** 2, k_angle * (cosines - c0) ** 2, repulsion * free])
-    return energies.new_zeros(len(species)).index_add(0, torch.cat([bonds[0], angles[1], edges.first]), energies)
+    energies = torch.cat([k_bond * (lengths - r0) ** 2, k_angle * (cosines - c0) ** 2, torsions, repulsion * free])
+    return energies.new_zeros(len(species)).index_add(
+        0, torch.cat([bonds[0], angles[1], dihedrals[1], edges.first]), energies
+    )
 
 
 def bond_lengths(batch: Batch, bonds: Tensor) -> Tensor:  # [2, bonds] → [bonds]
@@ -35,6 +43,17 @@ def bond_lengths(batch: Batch, bonds: Tensor) -> Tensor:  # [2, bonds] → [bond
 def angle_cosines(batch: Batch, angles: Tensor) -> Tensor:  # [3, angles] → [angles]
     left, right = _shortest(batch, angles[1], angles[0]), _shortest(batch, angles[1], angles[2])
     return (left * right).sum(1) / (left.norm(dim=1) * right.norm(dim=1))
+
+
+def dihedral_waves(batch: Batch, dihedrals: Tensor) -> Tensor:  # [4, dihedrals] → [dihedrals, 2 × orders]
+    """cos nφ and sin nφ. The sines alone tell a molecule from its mirror image, which no backbone does."""
+    a, b, c = normalize(_shortest(batch, dihedrals[:3].flatten(), dihedrals[1:].flatten())).view(3, -1, 3)
+    left, right = torch.linalg.cross(a, b), torch.linalg.cross(b, c)
+    scale = (((left * left).sum(1) + STRAIGHT) * ((right * right).sum(1) + STRAIGHT)).rsqrt()
+    waves = [(left * right).sum(1) * scale, (a * right).sum(1) * scale]
+    for _ in range(DIHEDRAL_ORDERS - 1):
+        waves += [waves[-2] * waves[0] - waves[-1] * waves[1], waves[-1] * waves[0] + waves[-2] * waves[1]]
+    return torch.stack(waves, dim=1)
 
 
 def unbonded(first: Tensor, second: Tensor, bonds: Tensor, angles: Tensor, atoms: int) -> Tensor:  # [pairs]
@@ -65,9 +84,9 @@ def _first_beads(priors: Priors, batch: Batch) -> list[tuple[Molecule, list[int]
 
 
 def _terms(
-    tables: Sequence[tuple[Sequence[Sequence[float]], list[int]]], beads: int, batch: Batch
-) -> tuple[Tensor, Tensor]:  # [beads, terms] indices in the batch; [2, terms] constants
-    moves = np.arange(beads + 2) < beads
-    rows = [np.reshape(table, (-1, beads + 2)) + np.outer(first, moves)[:, None] for table, first in tables]
-    columns = batch.positions.new_tensor(np.concatenate([part.reshape(-1, beads + 2) for part in rows]).T)
+    tables: Sequence[tuple[Sequence[Sequence[float]], list[int]]], beads: int, constants: int, batch: Batch
+) -> tuple[Tensor, Tensor]:  # [beads, terms] indices in the batch; [constants, terms]
+    moves = np.arange(beads + constants) < beads
+    rows = [np.reshape(table, (-1, beads + constants)) + np.outer(first, moves)[:, None] for table, first in tables]
+    columns = batch.positions.new_tensor(np.concatenate([part.reshape(-1, beads + constants) for part in rows]).T)
     return columns[:beads].long(), columns[beads:]

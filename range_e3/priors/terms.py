@@ -8,6 +8,8 @@ from typing import Any
 
 from data_lmdb import InputError
 
+DIHEDRAL_ORDERS = 4
+
 
 @dataclass(frozen=True, kw_only=True)
 class Molecule:
@@ -20,6 +22,8 @@ class Molecule:
     """Two beads, r0 and k of k (r - r0)², in Å and eV."""
     angles: Sequence[Sequence[float]]
     """Three beads, c0 and k of k (cos θ - c0)², with θ at the second."""
+    dihedrals: Sequence[Sequence[float]] = ()
+    """Four beads, then a_n and b_n of Σ a_n cos nφ + b_n sin nφ for each order n in turn, in eV."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,3 +57,11 @@ def angles_of(bonds: Sequence[Sequence[int]]) -> list[tuple[int, int, int]]:
         partners[first].append(second)
         partners[second].append(first)
     return [(a, middle, b) for middle, ends in sorted(partners.items()) for a, b in combinations(sorted(ends), 2)]
+
+
+def dihedrals_of(bonds: Sequence[Sequence[int]]) -> list[tuple[int, int, int, int]]:
+    before = defaultdict(list)  # for a bond with a direction, the beads that can come before it
+    for a, middle, b in angles_of(bonds):
+        before[middle, b].append(a)
+        before[middle, a].append(b)
+    return [(a, b, c, d) for b, c in bonds for a in before[b, c] for d in before[c, b] if a != d]
