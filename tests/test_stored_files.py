@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import ase.io
 import pytest
 from ase import Atoms
 
@@ -15,7 +16,13 @@ STORED = Path(__file__).with_name("stored")
 
 @pytest.mark.parametrize(
     ("name", "energy", "force"),
-    [("mace-v1", -3103.3185436835774, 2.558689111314274), ("nequip-v1", -3113.129574801134, 0.005192487277321628)],
+    [
+        ("mace-v1", -3103.3185436835774, 2.558689111314274),
+        ("nequip-v1", -3113.129574801134, 0.005192487277321628),
+        ("painn-ewald-v1", -1.0574177524061488, 0.03788540503729241),
+        ("schnet-p3m-v1", 0.5402200675582308, 0.10977105586367196),
+        ("so3krates-v1", -0.17640308507570884, -0.010385915575140944),
+    ],
 )
 def test_a_stored_model_predicts_what_it_did(name, energy, force):
     positions = [[0, 0.7, 0], [0, -0.8, 0.1], [-1.1, 1, 0], [0.9, -1.1, 0.3], [0.4, 1.1, 0.9], [0.4, 1.1, -0.8]]
@@ -45,3 +52,11 @@ def test_a_stored_run_continues_mid_epoch_to_where_it_would_have_ended(run, tmp_
     assert "Continuing after step 3." in error
     errors = json.loads((folder / "summary.json").read_text())["errors"]
     assert errors["valid"]["forces_rmse"] == pytest.approx(2.8713519419144524, rel=1e-8)
+
+
+def test_a_stored_simulation_of_beads_continues_to_where_it_would_have_ended(run, tmp_path):
+    folder = shutil.copytree(STORED / "md-v1", tmp_path / "md")
+    flags = ["--steps", 12, "--timestep", 5, "--dtype", "float64", "--write_every", 4, "--out", folder]
+    assert "Continuing after step 5." in run("md", STORED / "beads-v1.safetensors", STORED / "beads.xyz", *flags)[2]
+    frames = ase.io.read(folder / "trajectory-0.xyz", ":")
+    assert len(frames) == 4 and frames[-1].positions[3] == pytest.approx([2.08222181, 2.04303511, 1.3122779], abs=1e-7)
