@@ -120,14 +120,16 @@ def measure(arguments: argparse.Namespace, folder: str, allocator: str) -> Resul
             turns: dict[str, list[Any]] = {
                 name: [] for name in workers if CONTENDERS[name].trains or title != "training"
             }
-            for _ in range(WARM_UP + arguments.repeats):
+            # The supercells are slow for the peers, whose code is warm by then.
+            warm_up, repeats = (1, min(arguments.repeats, 3)) if "×" in title else (WARM_UP, arguments.repeats)
+            for _ in range(warm_up + repeats):
                 for name in list(turns):
                     turns[name].append(take_turn(workers[name], workload))
                     if turns[name][-1] is None:
                         print(f"{name} has stopped, and is left out from here on.", file=sys.stderr)
                         del turns[name], workers[name]
             for name, answers in turns.items():
-                seconds = statistics.median(answer["seconds"] for answer in answers[WARM_UP:])
+                seconds = statistics.median(answer["seconds"] for answer in answers[warm_up:])
                 first, peak = answers[0]["turn_seconds"], answers[-1]["bytes"]
                 results[name][title] = {"seconds": seconds, "first_seconds": first, "peak_bytes": peak}
             if workload["task"] == "forces" and {"MACE", "mace-torch"} <= turns.keys():

@@ -9,6 +9,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -56,12 +57,11 @@ class Ours:
             model = range_e3.attach_masters(range_e3.load(folder / "mace.safetensors"), **options)
         else:
             model = range_e3.build_model(ELEMENTS, cutoff=CUTOFF, **options)
+            model.calibration = replace(model.calibration, energy_scale=0.01)  # or random forces would wreck the MD
         self.model, self.frozen = model.to(device), range_e3.freeze(model.to(device), tables=frozen)
         self.predictor = (lambda: Predictor(self.frozen, patience=0)) if frozen else (lambda: self.frozen)
 
     def batch(self, structures: Sequence[Atoms]) -> Any:
-        from dataclasses import replace
-
         from data_lmdb import Structure, collate, find_pairs
 
         batch = collate([Structure.from_atoms(atoms) for atoms in structures])
