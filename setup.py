@@ -34,7 +34,7 @@ setup(
         "tensorboard": ["tensorboard>=2.17"],
         "xtb": ["rdkit>=2024.3", "tblite>=0.4"],
         "triton": ["triton>=3.6"],
-        "dev": ["hypothesis", "mypy", "pytest", "ruff", "tensorboard", "types-PyYAML"],
+        "dev": ["hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", "tensorboard", "types-PyYAML"],
     },
     entry_points={"console_scripts": ["range-e3 = range_e3.cli:main"]},
 )
