@@ -159,11 +159,8 @@ class ModelConfig(BackboneConfig):
 
     def completed(self, **defaults: Any) -> "ModelConfig":
         """With every open option filled in. Model files store this, so that they outlive a change of defaults."""
-        defaults = (
-            {"charge_input": False, "spin_input": False, "mesh": SMALLEST_MESH}
-            | backbone_options(self.backbone)
-            | defaults
-        )
+        general: dict[str, Any] = {"charge_input": False, "spin_input": False, "mesh": SMALLEST_MESH}
+        defaults = general | backbone_options(self.backbone) | defaults
         defaults |= dict.fromkeys(SMOOTH_FEATURES, self.range_variant == "smooth")
         defaults["range_layers"] = tuple(range(self.layers or defaults["layers"]))
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name, 0) is None})
