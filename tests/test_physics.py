@@ -17,7 +17,7 @@ BACKBONES = {
     "mace-deep": {"backbone": "mace", "layers": 3, "hidden_degree": 2, "correlation": 2},
     "nequip": {"backbone": "nequip", "layers": 3},
     "nequip-parity": {"backbone": "nequip", "layers": 5, "hidden_degree": 1, "edge_degree": 1, "parity": True},
-    "painn": {"backbone": "painn", "layers": 3, "radial_functions": 6},
+    "painn": {"backbone": "painn", "layers": 3, "radial_functions": 6, "channels": 8},  # 4 can saturate its readout
     "schnet": {"backbone": "schnet", "radial_functions": 6},
     "so3krates": {"backbone": "so3krates", "backbone_heads": 2, "radial_functions": 6},
 }
