@@ -51,6 +51,7 @@ class Predictor:
             self.system, self.tapes = system, {}
 
         extra, last = -len(pairs) % (1 << max(len(pairs).bit_length() - 5, 4)), len(batch.numbers) - 1
+        # On each of three axes, so a padding pair is 0.6 √3 = 1.04 cutoffs long.
         beyond = pad(batch.cell.new_zeros(len(pairs), 1), (0, 0, 0, extra), value=0.6 * self.model.config.cutoff)
         ends = (pad(atoms, (0, extra), value=last) for atoms in (pairs.first, pairs.second))
         inputs = [batch.positions.clone(), batch.cell.clone(), *ends, pad(pairs.shift, (0, 0, 0, extra)), beyond]

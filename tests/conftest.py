@@ -9,6 +9,8 @@ import torch
 if not torch.cuda.is_available():  # Triton reads this when it is first imported, which e3nn causes
     os.environ["TRITON_INTERPRET"] = "1"
 
+from tiny_runs import data, recipe, train, trained  # noqa: E402, F401 (fixtures)
+
 import range_e3  # noqa: E402
 from range_e3.cli import main  # noqa: E402
 

@@ -1,0 +1,79 @@
+"""Flags, config files and the messages for mistakes in them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import range_e3
+
+
+def test_a_saved_config_repeats_its_run_exactly_and_a_seed_keeps_the_split(run, train, tmp_path):
+    train(out="first")
+    run("train", "--config", tmp_path / "first/config.yaml", "--out", tmp_path / "again")
+    train("--seed", 1, out="other")
+    first, again, other = (tmp_path / name / "model.safetensors" for name in ("first", "again", "other"))
+    assert first.read_bytes() == again.read_bytes() != other.read_bytes()
+    assert range_e3.load(first).calibration == range_e3.load(other).calibration
+
+
+def test_a_saved_config_leaves_open_what_was_open(run, trained, tmp_path):
+    flags = ["--model.range_variant", "paper", "--model.layers", 3, "--train.epochs", 1, "--out", tmp_path / "run"]
+    run("train", "--config", trained / "config.yaml", *flags)
+    config = range_e3.load(tmp_path / "run").config
+    assert (config.residual, config.smooth_scores, config.range_layers) == (False, False, (0, 1, 2))
+
+
+def test_flags_as_people_type_them(run, data, tmp_path):
+    flags = ["--model.range-layers", 1, "--model.radial_widths", "8,8", "--model.zbl", "--ignore-cell", "--seed=2"]
+    parsed = yaml.safe_load(run("train", *flags, "--data.train", data, "--out", "run", "--print_config")[1])
+    assert (parsed["model"]["range_layers"], parsed["model"]["radial_widths"]) == ([1], [8, 8])
+    assert parsed["model"]["zbl"] and parsed["data"]["ignore_cell"] and parsed["seed"] == 2
+    assert run("prepare", "--ignore-cell", data, "--out", tmp_path / "shards")[0] == 0
+    error = run("train", "--train.patience", "none")[2].splitlines()
+    assert len(error) == 2 and "patience" in error[0] and "or null" in error[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model.chanels", 3], "chanels"),
+        (["--model.backbone", "gemnet"], "nequip"),
+        (["--train.epochs", 0], "epochs is 0"),
+        (["--train.device", "abacus"], "'abacus' cannot be used"),
+        (["--data.valid", "absent.xyz"], "absent.xyz"),
+        (["--data.energy-unit", "furlong"], "furlong"),
+        (["--config", "absent.yaml"], "absent.yaml"),
+        (["--train.energy_weight", 0, "--train.forces_weight", 0], "no label"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_nothing(train, tmp_path, flags, message):
+    status, out, error = train(*flags)
+    assert status == 1 and not out and message in error and error.count("error:") == 1
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_config_file_saved_on_windows_reads_the_same(run, data, tmp_path):
+    text = "model:\n  channels: 4  # Å\n  cutoff: 3\n  long_range: none\ntrain:\n  epochs: 1\n  learning_rate: 1e-2\n"
+    (tmp_path / "windows.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    flags = ["--model.edge_degree", 2, "--model.radial_widths", "[8]", "--data.train", data, "--out", tmp_path / "run"]
+    assert run("train", "--config", tmp_path / "windows.yaml", *flags)[0] == 0
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["train"]["learning_rate"] == 0.01
+
+
+def test_a_real_process_shows_no_traceback():
+    command = [sys.executable, "-m", "range_e3", "inspect", "absent.xyz"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert result.returncode == 1 and result.stderr.startswith("error: ") and len(result.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    "recipe", sorted(Path(__file__).parents[1].glob("scripts/configs/*.yaml")), ids=lambda p: p.stem
+)
+def test_every_recipe_parses(run, recipe):
+    status, out, _ = run("train", "--config", recipe, "--data.train", "data", "--out", "run", "--print_config")
+    assert (
+        status == 0 and yaml.safe_load(out)["train"]["epochs"] == yaml.safe_load(recipe.read_text())["train"]["epochs"]
+    )
