@@ -50,12 +50,11 @@ class Embedding(nn.Module):
 
     def _pairs(self, edges: Edges) -> PairInputs:
         vectors = edges.vectors / self.cutoff
-        harmonics_shape = (len(vectors), (self.exact.degree + 1) ** 2)
         if not self.intervals:
-            harmonics, basis = self.geometry([vectors], [harmonics_shape, (len(vectors), self.exact.functions)])
-            return PairInputs(edges.first, edges.second, harmonics, basis * self.radial_gain)
+            geometry = self.geometry(vectors=vectors)
+            return PairInputs(edges.first, edges.second, geometry["harmonics"], geometry["basis"] * self.radial_gain)
         interval = (vectors.detach().norm(dim=1) * self.intervals).long().clamp(0, self.intervals - 1)
         place = nn.functional.pad(interval[:, None].to(vectors.dtype), (0, 1), value=self.intervals)
-        harmonics, splines = self.splines([vectors, place], [harmonics_shape, (len(vectors), SUPPORT)])
+        geometry = self.splines(vectors=vectors, place=place)
         rows = interval + torch.arange(SUPPORT, device=interval.device)[:, None]
-        return PairInputs(edges.first, edges.second, harmonics, splines, rows.unbind())
+        return PairInputs(edges.first, edges.second, geometry["harmonics"], geometry["basis"], rows.unbind())

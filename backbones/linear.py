@@ -28,10 +28,13 @@ class Linear(Fusable):
         return multiply([values], [self.weight], [self.scale], self.fused)[0]
 
 
-def apply_linears(linears: Sequence[Any], values: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Each `Linear` on its own values, in one call."""
-    weights, scales = [linear.weight for linear in linears], [linear.scale for linear in linears]
-    return multiply(values, weights, scales, all(linear.fused for linear in linears))
+def apply_linears(linears: Sequence[Any], values: Sequence[Tensor]) -> Sequence[Any]:
+    """Each `Linear` on its own values, in one call. None in place of a `Linear` gives None."""
+    present = [linear for linear in linears if linear is not None]
+    inputs = [value for linear, value in zip(linears, values, strict=True) if linear is not None]
+    weights, scales = [linear.weight for linear in present], [linear.scale for linear in present]
+    results = iter(multiply(inputs, weights, scales, all(linear.fused for linear in present)))
+    return [None if linear is None else next(results) for linear in linears]
 
 
 class Affine(Linear):

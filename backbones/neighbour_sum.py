@@ -27,7 +27,6 @@ class NeighbourSum(nn.Module):
         self.radial = Linear(RADIAL_FUNCTIONS, self.convolution.radial_weights)
 
     def forward(self, scalars: Tensor, edges: Edges) -> Features:  # [atoms, inputs]
-        shapes = [(len(edges.vectors), size) for size in ((self.degree + 1) ** 2, RADIAL_FUNCTIONS)]
-        harmonics, basis = self.geometry([edges.vectors / self.cutoff], shapes)
-        features = {SCALAR: self.source(scalars)[:, None]}
-        return self.convolution(features, self.radial, PairInputs(edges.first, edges.second, harmonics, basis))
+        geometry = self.geometry(vectors=edges.vectors / self.cutoff)
+        pairs = PairInputs(edges.first, edges.second, geometry["harmonics"], geometry["basis"])
+        return self.convolution({SCALAR: self.source(scalars)[:, None]}, self.radial, pairs)

@@ -38,10 +38,9 @@ class NequipLayer(nn.Module):
     def forward(self, features: Features, context: Context) -> LayerOutput:
         messages = self.interaction(features, context)
         ungated = add_features(messages, self.skip(features, context.elements))
-        shapes = [(len(context.species), irrep.dim, self.gate.channels) for irrep in self.targets]
-        gated = self.gate([ungated[irrep] for irrep in self.targets], shapes)
+        gated = self.gate(**{str(irrep): ungated[irrep] for irrep in self.targets})
         environment = {irrep: value for irrep, value in messages.items() if irrep.l > 0}
-        return LayerOutput(dict(zip(self.targets, gated, strict=True)), environment)
+        return LayerOutput({irrep: gated[str(irrep)] for irrep in self.targets}, environment)
 
 
 def useful_irreps(hidden: Sequence[Irrep], layers: int, edge_degree: int) -> list[list[Irrep]]:

@@ -23,15 +23,15 @@ class MessageFormula:
     parts: int
 
     def __call__(self, rows: Rows) -> None:
-        W = rows.read(0, (self.parts,))
-        harmonics = rows.read(1, (4,), channelwise=False)  # the cutoff function, then the direction times it
+        W = rows.read("radial", (self.parts,))
+        harmonics = rows.read("harmonics", (4,), channelwise=False)  # the cutoff function, then the direction times it
         for sender, receiver, direction in BOTH_WAYS:
-            gates = rows.read(2, (self.parts,), at=sender) * W
+            gates = rows.read("phi", (self.parts,), at=sender) * W
             vector = gates[1] * direction * harmonics[1:]
             if self.parts == 3:
-                vector = vector + gates[2] * harmonics[0] * rows.read(3, (3,), at=sender)
-            rows.add(0, gates[0] * harmonics[0], at=receiver)
-            rows.add(1, vector, at=receiver)
+                vector = vector + gates[2] * harmonics[0] * rows.read("v", (3,), at=sender)
+            rows.add("delta_s", gates[0] * harmonics[0], at=receiver)
+            rows.add("delta_v", vector[:, None], at=receiver)
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class NormFormula:
     """|V v|, from U v and V v side by side."""
 
     def __call__(self, rows: Rows) -> None:
-        Vv = rows.read(0, (3, 2))[:, 1]
+        Vv = rows.read("mixed", (3, 2))[:, 1]
         squared = (Vv * Vv).sum(0) + NORM_FLOOR
-        rows.add(0, squared * rows.apply("rsqrt", squared))
+        rows.add("norm", squared * rows.apply("rsqrt", squared))
 
 
 @dataclass(frozen=True)
@@ -51,36 +51,37 @@ class UpdateFormula:
     parts: int
 
     def __call__(self, rows: Rows) -> None:
-        a, mixed = rows.read(0, (self.parts,)), rows.read(1, (3, 2))
-        rows.add(0, rows.read(2, (1,)) + a[0] + a[1] * (mixed[:, 0] * mixed[:, 1]).sum(0))
+        a, mixed = rows.read("a", (self.parts,)), rows.read("mixed", (3, 2))
+        Uv, Vv = mixed[:, 0], mixed[:, 1]
+        rows.add("s", rows.read("s", (1, 1)) + a[0] + a[1] * (Uv * Vv).sum(0))
         if self.parts == 3:
-            rows.add(1, rows.read(3, (3,)) + a[2] * mixed[:, 0])
+            rows.add("v", (rows.read("v", (3,)) + a[2] * Uv)[:, None])
 
 
 class PainnLayer(nn.Module):
     def __init__(self, channels: int, radial_functions: int, mean_neighbours: float, first: bool, last: bool) -> None:
         super().__init__()
+        message_parts, update_parts = 2 if first else 3, 2 if last else 3
         self.last = last
-        self.phi = two_layers(channels, channels, (3 - first) * channels, mean_neighbours**-0.5)
-        self.filter = Affine(radial_functions, (3 - first) * channels)
-        self.message = PairKernel(MessageFormula(3 - first), channels, atom_inputs=2 - first)
+        self.phi = two_layers(channels, channels, message_parts * channels, mean_neighbours**-0.5)
+        self.filter = Affine(radial_functions, message_parts * channels)
+        self.message = PairKernel(MessageFormula(message_parts), channels)
         self.mix = Linear(channels, 2 * channels)
         self.norm = Kernel(NormFormula(), channels)
-        self.gates = two_layers(2 * channels, channels, (3 - last) * channels, 0.25)
-        self.update = Kernel(UpdateFormula(3 - last), channels)
+        self.gates = two_layers(2 * channels, channels, update_parts * channels, 0.25)
+        self.update = Kernel(UpdateFormula(update_parts), channels)
 
     def forward(self, features: Features, context: Context) -> LayerOutput:
-        s, previous = features[SCALAR].flatten(1), [features[VECTOR]] if VECTOR in features else []
-        shapes = [s.shape, (len(s), 3, s.shape[1])]
-        delta_s, delta_v = self.message(self.filter, context.pairs, [self.phi(s), *previous], shapes)
-        s, v = s + delta_s, sum(previous, delta_v)
+        s, v = features[SCALAR].flatten(1), features.get(VECTOR)
+        message = self.message(self.filter, context.pairs, len(s), phi=self.phi(s), v=v)
+        s = s + message["delta_s"]
+        v = message["delta_v"] if v is None else v + message["delta_v"]
 
         mixed = self.mix(v)
-        a = self.gates(torch.cat([s, *self.norm([mixed], shapes[:1])], dim=1))
-        if self.last:
-            return LayerOutput({SCALAR: self.update([a, mixed, s], shapes[:1])[0][:, None]}, {VECTOR: delta_v})
-        s, v = self.update([a, mixed, s, v], shapes)
-        return LayerOutput({SCALAR: s[:, None], VECTOR: v}, {VECTOR: delta_v})
+        a = self.gates(torch.cat([s, self.norm(mixed=mixed)["norm"]], dim=1))
+        updated = self.update(a=a, mixed=mixed, s=s, v=v)
+        features = {SCALAR: updated["s"]} if self.last else {SCALAR: updated["s"], VECTOR: updated["v"]}
+        return LayerOutput(features, {VECTOR: message["delta_v"]})
 
 
 class Painn(Backbone):

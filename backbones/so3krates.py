@@ -27,9 +27,9 @@ class ScoreFormula:
     heads: int
 
     def __call__(self, rows: Rows) -> None:
-        w, shape = rows.read(0, (self.heads,)), (self.heads,)
-        scores = [rows.read(1, shape, at=i) * w * rows.read(2, shape, at=j) for j, i, _ in BOTH_WAYS]
-        rows.add(0, rows.stack(scores), channelwise=False)
+        w, shape = rows.read("w", (self.heads,)), (self.heads,)
+        scores = [rows.read("query", shape, at=i) * w * rows.read("key", shape, at=j) for j, i, _ in BOTH_WAYS]
+        rows.add("scores", rows.stack(scores), channelwise=False)
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,10 @@ class ValueFormula:
     harmonics: int
 
     def __call__(self, rows: Rows) -> None:
-        alpha = rows.read(0, (2, self.heads), channelwise=False) * rows.read(1, (self.harmonics,), channelwise=False)[0]
+        cutoff = rows.read("harmonics", (self.harmonics,), channelwise=False)[0]
+        alpha = rows.read("alpha", (2, self.heads), channelwise=False) * cutoff
         for n, (j, i, _) in enumerate(BOTH_WAYS):
-            rows.add(0, alpha[n] * rows.read(2, (self.heads,), at=j), at=i)
+            rows.add("sums", alpha[n] * rows.read("values", (self.heads,), at=j), at=i)
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,11 @@ class DirectionFormula:
     degree: int
 
     def __call__(self, rows: Rows) -> None:
-        alpha, Y = rows.read(0, (2, self.degree)), rows.read(1, ((self.degree + 1) ** 2,))
+        alpha, Y = rows.read("alpha", (2, self.degree)), rows.read("harmonics", ((self.degree + 1) ** 2,))
         for n, (_, i, direction) in enumerate(BOTH_WAYS):
             for l in range(1, self.degree + 1):
-                rows.add(l - 1, alpha[n, l - 1] * ((-direction) ** l / (4 * pi) ** 0.5) * Y[l**2 : (l + 1) ** 2], at=i)
+                weight = alpha[n, l - 1] * ((-direction) ** l / (4 * pi) ** 0.5)
+                rows.add(f"degree_{l}", weight * Y[l**2 : (l + 1) ** 2, None], at=i)
 
 
 def invariants(chi: list[Tensor]) -> Tensor:  # each [rows, 2 l + 1, 1] → [rows, degrees]
@@ -77,7 +79,8 @@ class Attention(nn.Module):
         w = self.radial(context.pairs.radial_basis)
         if self.spherical is not None:
             w = w + self.spherical(differences)
-        return self.scores([w, self.query(x), self.key(x)], [(len(w), 2, self.heads)], context.pairs[:2])[0]
+        first, second = context.pairs.first, context.pairs.second
+        return self.scores(w=w, query=self.query(x), key=self.key(x), first=first, second=second)["scores"]
 
 
 class So3kratesLayer(nn.Module):
@@ -95,18 +98,16 @@ class So3kratesLayer(nn.Module):
         self.exchange = Affine(channels + degree, channels + degree * (not last), 0.5)
 
     def forward(self, features: Features, context: Context) -> Features:
-        x, pair = self.norm(features[SCALAR].flatten(1)), context.pairs[:2]
+        x, first, second = self.norm(features[SCALAR].flatten(1)), context.pairs.first, context.pairs.second
         chi = [features[irrep] for irrep in self.irreps if irrep in features]
-        differences = (
-            invariants([c.index_select(0, pair[1]) - c.index_select(0, pair[0]) for c in chi]) if chi else None
-        )
+        differences = invariants([c.index_select(0, second) - c.index_select(0, first) for c in chi]) if chi else None
 
         alpha_f, alpha_g = self.feature_branch(x, differences, context), self.geometry_branch(x, differences, context)
-        x = x + self.sum_values([alpha_f, context.pairs.harmonics, self.value(x)], [x.shape], pair)[0]
-        steps = self.sum_directions(
-            [alpha_g, context.pairs.harmonics], [(len(x), ir.dim, 1) for ir in self.irreps], pair
-        )
-        chi = [c + step for c, step in zip(chi, steps, strict=True)] if chi else list(steps)
+        pairs = {"harmonics": context.pairs.harmonics, "first": first, "second": second}
+        x = x + self.sum_values(len(x), alpha=alpha_f, values=self.value(x), **pairs)["sums"]
+        directions = self.sum_directions(len(x), alpha=alpha_g, **pairs)
+        steps = [directions[f"degree_{irrep.l}"] for irrep in self.irreps]
+        chi = [c + step for c, step in zip(chi, steps, strict=True)] if chi else steps
 
         x = self.norm(x)
         mixed = self.exchange(torch.cat([x, invariants(chi)], dim=1))

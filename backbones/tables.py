@@ -51,9 +51,8 @@ class _ExactRadial:
                 module.fused = False  # too little work to compile for
 
     def __call__(self, u: np.ndarray) -> np.ndarray:  # [points] → [points, weights]
-        shapes = [(len(u), (self.geometry.degree + 1) ** 2), (len(u), self.geometry.functions)]
         with torch.no_grad():
-            basis = self.kernel([torch.from_numpy(np.outer(u, [1.0, 0.0, 0.0]))], shapes)[1]
+            basis = self.kernel(vectors=torch.from_numpy(np.outer(u, [1.0, 0.0, 0.0])))["basis"]
             return self.network(basis * self.gain).numpy()
 
     def fit(self, intervals: int) -> np.ndarray | None:  # [intervals + DEGREE, weights]

@@ -1,9 +1,10 @@
 """From data files to batches: readers, LMDB shards, splits and neighbour lists, all in eV and Å."""
 
-from data_lmdb.batch import Batch, Pairs, collate
+from data_lmdb.batch import Batch, Fragments, Links, Pairs, collate
 from data_lmdb.dataset import Dataset
 from data_lmdb.errors import InputError, require_new_folder
 from data_lmdb.fingerprints import fingerprint
+from data_lmdb.fragments import find_fragments, find_molecules
 from data_lmdb.loading import load_batches
 from data_lmdb.marks import marked_sets
 from data_lmdb.named_sets import NAMED_SETS
@@ -22,7 +23,9 @@ __all__ = [
     "NAMED_SETS",
     "Batch",
     "Dataset",
+    "Fragments",
     "InputError",
+    "Links",
     "Pairs",
     "ReadOptions",
     "Structure",
@@ -30,6 +33,8 @@ __all__ = [
     "Summary",
     "check_neighbours",
     "collate",
+    "find_fragments",
+    "find_molecules",
     "find_pairs",
     "fingerprint",
     "load_batches",

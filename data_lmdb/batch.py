@@ -1,8 +1,8 @@
 """Several structures as one set of tensors."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,31 +12,90 @@ from data_lmdb.errors import InputError
 from data_lmdb.structure import Structure
 
 
+class _Tensors:
+    """A dataclass of tensors, plain values and more such dataclasses."""
+
+    def map(self, function: Callable[[Any], Any]) -> Self:
+        """Apply a function to every tensor or array, the nested ones too."""
+
+        def mapped(value: Any) -> Any:
+            if isinstance(value, _Tensors):
+                return value.map(function)
+            return function(value) if isinstance(value, Tensor | np.ndarray) else value
+
+        return type(self)(**{name: mapped(value) for name, value in vars(self).items()})
+
+    def to(self, device: torch.device | str) -> Self:
+        return self.map(lambda tensor: tensor.to(device))
+
+    def tensors(self) -> list[Tensor]:
+        return [value for value in self._leaves() if isinstance(value, Tensor)]
+
+    def layout(self) -> tuple:
+        """Everything but the numbers in the tensors."""
+        return tuple([value.shape if isinstance(value, Tensor) else value for value in self._leaves()])
+
+    def _leaves(self) -> list[Any]:
+        leaves = []
+        for value in vars(self).values():
+            leaves += value._leaves() if isinstance(value, _Tensors) else [value]
+        return leaves
+
+
 @dataclass(frozen=True, eq=False)
-class Pairs:
+class Pairs(_Tensors):
     """A half neighbour list: each pair once, with vector = positions[second] - positions[first] + shift @ cell."""
 
-    first: Tensor  # [pairs] atom index in the batch, sorted
+    first: Tensor  # [pairs] atom index in the batch
     second: Tensor  # [pairs]
     shift: Tensor  # [pairs, 3] whole cells
+    fragments: "Fragments | None" = field(default=None, kw_only=True)  # what these pairs join
+    molecules: "Fragments | None" = field(default=None, kw_only=True)  # what the covalent bonds among them join
 
     def __len__(self) -> int:
         return len(self.first)
 
     def vectors(self, batch: "Batch") -> Tensor:  # [pairs, 3] Å, float64
         vectors = batch.positions.index_select(0, self.second) - batch.positions.index_select(0, self.first)
-        if not batch.may_be_periodic:
-            return vectors
-        if len(batch) == 1:
-            return vectors + self.shift.to(vectors.dtype) @ batch.cell[0]
-        return vectors + (self.shift[:, :, None] * batch.cell[batch.structure[self.first]]).sum(1)
+        return vectors + batch.translations(self.shift, self.first) if batch.may_be_periodic else vectors
 
-    def to(self, device: torch.device | str) -> "Pairs":
-        return Pairs(self.first.to(device), self.second.to(device), self.shift.to(device))
+    def shorter_than(self, length: float, batch: "Batch") -> "Pairs":
+        (kept,) = (self.vectors(batch).square().sum(1) < length**2).nonzero(as_tuple=True)
+        return Pairs(*(column.index_select(0, kept) for column in (self.first, self.second, self.shift)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Batch:
+class Links(_Tensors):
+    """The pairs within reach that join two fragments, or a finite fragment and its own image.
+
+    Fragments that links connect form a group, and each fragment has a seat in a table of [groups, largest_group].
+    """
+
+    pairs: Pairs
+    unit: Tensor  # [links] Å, of the lengths of `Fragments`: 1, or for molecules the sum of two covalent radii
+    seat: Tensor  # [fragments] counted row by row
+    groups: int
+    largest_group: int
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Fragments(_Tensors):
+    """The connected parts of the neighbour graph. One that joins its own image is endless: a wire, a slab or bulk."""
+
+    cutoff: float  # pairs within it join atoms
+    reach: float  # pairs within it link fragments
+    of_atom: Tensor  # [atoms] index of each atom's fragment
+    sizes: Tensor  # [fragments] atoms in each
+    endless: Tensor | None  # [fragments]; None if no fragment is
+    image: Tensor | None  # [atoms, 3] whole cells that make each finite fragment whole; None if none need moving
+    links: Links | None  # None if there is no link
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch(_Tensors):
     """Real numbers are float64. An absent label is zero, and false in its mask."""
 
     numbers: Tensor  # [atoms]
@@ -63,13 +122,25 @@ class Batch:
         """Off the CPU it is not looked up, since the host would have to wait for the answer."""
         return not self.pbc.is_cpu or bool(self.pbc.any())
 
-    def to(self, device: torch.device | str) -> "Batch":
-        return Batch(**{name: value.to(device) for name, value in vars(self).items() if value is not None})
+    def structures(self) -> Iterator[Structure]:
+        """Their elements and geometry, on the host."""
+        numbers, positions, cells, pbcs = (
+            tensor.detach().cpu().numpy() for tensor in (self.numbers, self.positions, self.cell, self.pbc)
+        )
+        start = 0
+        for size, cell, pbc in zip(self.sizes.tolist(), cells, pbcs, strict=True):
+            atoms = slice(start, start + size)
+            yield Structure(numbers=numbers[atoms], positions=positions[atoms], cell=cell, pbc=pbc)
+            start += size
 
-    def map(self, function: Callable[[Any], Any]) -> "Batch":
-        """Apply a function to every tensor, those of the pairs too."""
-        pairs = None if self.pairs is None else Pairs(*map(function, vars(self.pairs).values()))
-        return Batch(pairs=pairs, **{name: function(value) for name, value in vars(self).items() if name != "pairs"})
+    def translations(
+        self,
+        cells: Tensor,  # [rows, 3] whole cells
+        atoms: Tensor | slice = slice(None),  # [rows] an atom of each row's structure; by default a row is an atom
+    ) -> Tensor:  # [rows, 3] Å
+        if len(self) == 1:
+            return cells.to(self.cell.dtype) @ self.cell[0]
+        return (cells[:, :, None] * self.cell[self.structure[atoms]]).sum(1)
 
 
 def collate(structures: Sequence[Structure]) -> Batch:

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,11 +24,15 @@ def load_batches(
     cutoff: float | None = None,
     workers: int = 0,
     device: torch.device | str = "cpu",
+    **grouping: Any,
 ) -> Generator[Batch, None, None]:
-    """One batch per array of indices, with its pairs if a cutoff (Å) is given. Closing this ends the workers."""
+    """One batch per array of indices. Closing this ends the workers.
+
+    With a cutoff (Å), each has the pairs that `find_pairs` gives for that cutoff and its `reach` and `molecules`.
+    """
     if workers < 0:
         raise InputError(f"The number of workers is {workers}. Give 0 to load in this process, or more.")
-    builder, device = _Builder(data, cutoff), torch.device(device)
+    builder, device = _Builder(data, cutoff, grouping), torch.device(device)
     built = build_in_workers(builder, batches, workers) if workers else (builder(indices) for indices in batches)
     with closing(built):
         if device.type == "cuda":
@@ -37,8 +42,8 @@ def load_batches(
 
 
 class _Builder:
-    def __init__(self, data: Sequence[Structure], cutoff: float | None) -> None:
-        self._data, self._cutoff = data, cutoff
+    def __init__(self, data: Sequence[Structure], cutoff: float | None, grouping: dict[str, Any]) -> None:
+        self._data, self._cutoff, self._grouping = data, cutoff, grouping
 
     def __call__(self, indices: np.ndarray) -> Batch:
         if not len(indices):
@@ -47,4 +52,6 @@ class _Builder:
         while isinstance(data, Subset):
             indices, data = data.indices[indices], data.data
         batch = data.batch(indices) if isinstance(data, Dataset) else collate([data[i] for i in indices.tolist()])
-        return batch if self._cutoff is None else replace(batch, pairs=find_pairs(batch, self._cutoff))
+        if self._cutoff is None:
+            return batch
+        return replace(batch, pairs=find_pairs(batch, self._cutoff, **self._grouping))

@@ -9,6 +9,7 @@ from ase.data import chemical_symbols
 from backbones import Backbone, OptionError, backbone_class, backbone_options
 from backbones.kernels import set_fused
 from data_lmdb import InputError
+from data_lmdb.fragments import longest_link
 from data_lmdb.species import is_bead, is_known
 from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
@@ -41,7 +42,11 @@ def assemble(
     if dtype not in ("float32", "float64"):
         raise InputError(f"dtype is {dtype!r}, but must be 'float32' or 'float64'.")
     charges, spins = calibration.charge_range or [0], calibration.spin_range or [1]
-    config = config.completed(charge_input=charges[0] != charges[-1], spin_input=spins[0] != spins[-1])
+    fitted: dict[str, Any] = {"charge_input": charges[0] != charges[-1], "spin_input": spins[0] != spins[-1]}
+    if (domain := calibration.domain) is not None:
+        fitted |= {"reach": domain.reach(config.cutoff), "encoding": not domain.has_endless_fragments}
+        fitted["encode_molecules"] = domain.single_molecules and longest_link(calibration.elements) <= config.cutoff
+    config = config.completed(**fitted)
     if config.zbl and is_bead(calibration.elements[-1]):
         raise InputError("zbl is the repulsion of nuclei, and beads have none. They get a fitted repulsion instead.")
     known = vars(config) | {

@@ -57,7 +57,7 @@ class Calculator(calculator.Calculator):
         self.results, self._state = {}, None  # a refusal below must not leave the last structure's results
         assert self.atoms is not None
         structure = Structure.from_atoms(self.atoms)
-        self.model.check(structure, "The structure")
+        self.model.check_composition(structure, "The structure")  # the search for pairs checks the rest
         has_volume = self.atoms.cell.rank == 3
         if "stress" in properties and not has_volume:
             raise calculator.PropertyNotImplementedError("Stress needs a cell of three vectors.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 
 import numpy as np
 from tqdm import tqdm
@@ -9,6 +10,7 @@ from tqdm import tqdm
 from data_lmdb import InputError, Structure, Summary, collate, find_pairs
 from data_lmdb.errors import located
 from data_lmdb.species import number_of
+from range_e3.domain import Domain, DomainSurvey
 from range_e3.priors import PriorFit, Priors
 
 NEIGHBOUR_SAMPLE = 200  # structures; the mean only sets a scale
@@ -39,35 +41,42 @@ class Calibration:
     length_unit: str | None = None
     priors: Priors | None = None
     """Of a model of beads."""
+    domain: Domain | None = None
+    """None where the training data is not known: in a new, an imported or a version 1 model."""
 
     def __post_init__(self) -> None:
         if isinstance(self.priors, dict):
             object.__setattr__(self, "priors", Priors.from_json(self.priors))
+        if isinstance(self.domain, dict):
+            object.__setattr__(self, "domain", Domain.from_json(self.domain))
 
 
 class Survey:
     """One pass over the training data, in memory that does not grow with it."""
 
-    def __init__(self, data: Sequence[Structure], check: Callable[[int, Structure], None] | None = None) -> None:
+    def __init__(
+        self, data: Sequence[Structure], cutoff: float, check: Callable[[int, Structure], None] | None = None
+    ) -> None:
         self.data, self.summary, self.fit, self.priors = data, Summary(), _EnergyFit(), PriorFit()
+        self.cutoff, self.domain = cutoff, DomainSurvey(cutoff)
         for index, structure in enumerate(tqdm(data, desc="Surveying", leave=False, disable=None, delay=2)):
             if check is not None:
                 check(index, structure)
             self.summary.add(structure)
             with located(f"Structure {index} of the training set"):
                 self.priors.add(index, structure)
+                self.domain.add(structure)
             if structure.energy is not None:
                 self.fit.add(structure)
 
 
 def calibrate(
     survey: Survey,
-    cutoff: float,
     charge_input: bool | None = None,
     spin_input: bool | None = None,
     isolated_energies: Mapping[int, float] | None = None,
 ) -> Calibration:
-    data, summary = survey.data, survey.summary
+    data, summary, cutoff = survey.data, survey.summary, survey.cutoff
     assert summary.atoms_range and summary.charge_range and summary.spin_range
     elements = sorted(map(number_of, summary.elements))
     if isolated_energies and (missing := sorted(set(elements) - set(isolated_energies))):
@@ -78,7 +87,7 @@ def calibrate(
     fitted, state_energies, spread = survey.fit.solve(elements, given, [charge_used, charge_used, spin_used])
 
     sample = [data[int(index)] for index in np.linspace(0, len(data) - 1, min(len(data), NEIGHBOUR_SAMPLE))]
-    pairs = sum(len(find_pairs(collate([structure]), cutoff)) for structure in sample)
+    pairs = sum(len(find_pairs(collate([structure]), cutoff, reach=inf)) for structure in sample)
     return Calibration(
         elements=elements,
         reference_energies=(given if isolated_energies else fitted).tolist(),
@@ -91,6 +100,7 @@ def calibrate(
         charge_range=tuple(summary.charge_range),
         spin_range=tuple(summary.spin_range),
         priors=survey.priors.solve(data, elements, cutoff),
+        domain=survey.domain.domain(),
     )
 
 

@@ -1,15 +1,39 @@
 """A model's options. Each is a keyword of `build_model` and a `--model.` flag."""
 
-from dataclasses import dataclass, replace
-from math import prod
+from dataclasses import asdict, dataclass, replace
+from enum import IntEnum
+from math import inf, prod
 from typing import Any, Literal
 
 from backbones import backbone_class, backbone_options
 from data_lmdb import InputError
+from data_lmdb.neighbours import USUAL_REACH
 
 SMALLEST_MESH = (3, 3, 3)  # by default
 MOST_GRID_POINTS = 4096  # of a mesh or of a grid of wave vectors
-SMOOTH_FEATURES = ("smooth_scores", "smooth_radius", "absolute_lengths", "encoded_values", "residual")
+SHORTEST_REACH = 1.1  # cutoffs; fragments would otherwise part too abruptly for MD
+FITTED_OPTIONS = ("charge_input", "spin_input", "reach", "encoding", "encode_molecules")  # to the training data
+PAPER_BLOCK = {
+    "smooth_scores": False,
+    "bounded_scores": False,
+    "smooth_radius": False,
+    "absolute_lengths": False,
+    "encoded_values": False,
+    "residual": False,
+    "fixed_norms": False,
+    "direct_path": False,
+    "size_gate": True,
+}
+VARIANTS = {"paper": PAPER_BLOCK, "smooth": {name: not value for name, value in PAPER_BLOCK.items()}}
+# With any of these values a block looks at the structure as a whole, and so needs an infinite reach.
+WHOLE_STRUCTURE = {"size_gate": True, "periodic_encoding": True, "smooth_radius": False, "bounded_scores": False}
+
+
+class Implied(IntEnum):
+    """A switch that the variant has set. It acts as a bool, and follows the variant if that changes."""
+
+    OFF = False
+    ON = True
 
 
 def require_range(settings: object, **limits: tuple[float, float]) -> None:
@@ -66,9 +90,12 @@ class ModelConfig(BackboneConfig):
     long_range: Literal["range", "none", "ewald", "p3m"] = "range"
     """What connects atoms beyond the cutoff: masters, nothing, Ewald message passing or Neural P3M."""
     range_variant: Literal["smooth", "paper"] = "smooth"
-    """The published block, or ours with continuous forces. It sets the defaults of smooth_scores to residual."""
+    """The published block, or ours with continuous forces. It sets the defaults of smooth_scores to size_gate."""
+    reach: float | Literal["inf"] | None = None
+    """Fragments share their masters up to this gap, in Å; inf gives one set to the whole structure (default: 1.5
+    cutoffs, or 6 times the largest gap in the training data)."""
     masters: int = 2
-    """Master nodes in each structure."""
+    """Master nodes in each fragment."""
     heads: int = 4
     """Attention heads; must divide master_channels."""
     master_channels: int = 64
@@ -85,14 +112,18 @@ class ModelConfig(BackboneConfig):
     """Also encode an atom's place inside a periodic cell. A supercell then no longer has a multiple of the energy."""
     range_layers: tuple[int, ...] | None = None
     """Layers that a block follows, counted from 0 (default: all)."""
-    encoding: bool = True
-    """Tell the attention how far each atom is from the centroid."""
-    size_gate: bool = True
-    """Weight all masters but the first by a learned function of the number of atoms."""
+    encoding: bool | None = None
+    """Tell the attention how far each atom is from its fragment's centroid (default: unless the training data has
+    wires, slabs or bulk, which have none)."""
+    encode_molecules: bool | None = None
+    """Take that centroid for each covalently bonded molecule, so that its neighbours do not change it (default: if
+    the training structures are single molecules)."""
     self_loop: bool = True
     """Let an atom attend to itself beside the masters."""
     smooth_scores: bool | None = None
     """SiLU in the attention scores, in place of LeakyReLU."""
+    bounded_scores: bool | None = None
+    """Bound the attention scores, so that no atom or master is ever left out."""
     smooth_radius: bool | None = None
     """Scale the encoding by the radius of gyration, in place of the largest distance."""
     absolute_lengths: bool | None = None
@@ -101,6 +132,12 @@ class ModelConfig(BackboneConfig):
     """Let the encoding enter the values as well as the scores."""
     residual: bool | None = None
     """Add to the features of atoms and masters, in place of replacing them."""
+    fixed_norms: bool | None = None
+    """Layer norms without a learned gain and bias, through which training can silence a block."""
+    direct_path: bool | None = None
+    """Let an atom's message bypass the hidden layer too, which training can otherwise saturate."""
+    size_gate: bool | None = None
+    """Weight all masters but the first by a learned function of the number of atoms."""
     ewald_cutoff: float = 0.6
     """Ewald: the longest wave vector in a molecule, in 1/Å."""
     ewald_spacing: float = 0.2
@@ -149,6 +186,10 @@ class ModelConfig(BackboneConfig):
                     f"{name} is {list(getattr(self, name))}, but must be three numbers that make a grid of 2 to "
                     f"{MOST_GRID_POINTS:,} points."
                 )
+        for name, value in VARIANTS[self.range_variant].items():
+            if isinstance(getattr(self, name), Implied):
+                object.__setattr__(self, name, Implied(value))
+        self._check_reach()
         if self.master_channels % self.heads:
             raise InputError(f"{self.heads} heads do not divide {self.master_channels} master_channels; change either.")
         if self.master_degree and self.tensor_channels % self.heads:
@@ -158,9 +199,56 @@ class ModelConfig(BackboneConfig):
             raise InputError(f"range_layers is {list(self.range_layers)}, but must name layers from 0 to {layers - 1}.")
 
     def completed(self, **defaults: Any) -> "ModelConfig":
-        """With every open option filled in. Model files store this, so that they outlive a change of defaults."""
-        general: dict[str, Any] = {"charge_input": False, "spin_input": False, "mesh": SMALLEST_MESH}
+        """With the open options filled in: from `defaults`, the backbone and the variant."""
+        general: dict[str, Any] = {"charge_input": False, "spin_input": False, "mesh": SMALLEST_MESH, "encoding": True}
+        general |= {"reach": USUAL_REACH * self.cutoff, "encode_molecules": False}
         defaults = general | backbone_options(self.backbone) | defaults
-        defaults |= dict.fromkeys(SMOOTH_FEATURES, self.range_variant == "smooth")
+        defaults |= {name: Implied(value) for name, value in VARIANTS[self.range_variant].items()}
         defaults["range_layers"] = tuple(range(self.layers or defaults["layers"]))
+        if not self.has_fragments:
+            defaults |= {"reach": None, "encoding": True, "encode_molecules": False}
         return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name, 0) is None})
+
+    def resolved(self, **defaults: Any) -> dict[str, Any]:
+        """Every option as a plain value. Model files store this, so that they outlive a change of defaults."""
+        options = asdict(self.completed(**defaults))
+        options |= {name: bool(options[name]) for name in PAPER_BLOCK}
+        return options if self.has_fragments else options | {"reach": inf}
+
+    @classmethod
+    def from_resolved(cls, options: dict[str, Any]) -> "ModelConfig":
+        config = cls(**options)
+        implied = VARIANTS[config.range_variant]
+        reopened: dict[str, Any] = {name: None for name, value in implied.items() if getattr(config, name) == value}
+        if not replace(config, reach=None).has_fragments:
+            reopened["reach"] = None
+        return replace(config, **reopened)
+
+    @property
+    def has_fragments(self) -> bool:
+        """Whether each fragment has masters of its own."""
+        is_smooth = self.long_range == "range" and self.range_variant == "smooth"
+        return is_smooth and self.reach != inf and not self._whole_structure_options()
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON has no infinity, so an infinite reach is the text "inf"."""
+        options = self.resolved()
+        return options | {"reach": "inf"} if options["reach"] == inf else options
+
+    def _whole_structure_options(self) -> list[str]:
+        return [name for name, value in WHOLE_STRUCTURE.items() if getattr(self, name) == value]
+
+    def _check_reach(self) -> None:
+        if self.reach is None:
+            return
+        reach, shortest = float(self.reach), SHORTEST_REACH * self.cutoff
+        object.__setattr__(self, "reach", reach)
+        if self.long_range != "range" or self.range_variant == "paper" or reach == inf:
+            return
+        if not reach >= shortest:
+            raise InputError(f"reach is {reach:g}, but must be at least {SHORTEST_REACH} cutoffs, {shortest:g} Å.")
+        if names := self._whole_structure_options():
+            raise InputError(
+                f"reach is {reach:g}, but {names[0]}={bool(getattr(self, names[0]))} looks at the whole structure. "
+                "Give reach=inf, or leave one of the two out."
+            )

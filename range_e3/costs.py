@@ -3,13 +3,12 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
-from data_lmdb import Batch, find_pairs
+from data_lmdb import Batch
 from range_e3.force_field import ForceField
 
 WARM_UP = 2
@@ -22,7 +21,7 @@ class Cost(NamedTuple):
 
 def model_step(model: ForceField, batch: Batch) -> Callable[[], None]:
     """Energy and forces, and in training mode the gradient of a loss on them. The neighbour search is left out."""
-    batch = replace(batch, pairs=find_pairs(batch, model.config.cutoff)).to(model.device)
+    batch = model.with_pairs(batch).to(model.device)
 
     def step() -> None:
         energy, forces, _ = model(batch)

@@ -1,16 +1,17 @@
 """A backbone and a long-range block, joined into energies, forces and stress."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from math import inf
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from backbones import Backbone, Edges
+from backbones import Backbone, Edges, Features
 from backbones.kernels.geometry import envelope
-from data_lmdb import Batch, InputError, Structure, check_neighbours, find_pairs
+from data_lmdb import Batch, InputError, Pairs, Structure, check_neighbours, collate, find_pairs
 from data_lmdb.errors import located
 from data_lmdb.species import symbol_of
 from range_e3.calibration import Calibration
@@ -20,6 +21,9 @@ from range_e3.lattice import determinant
 from range_e3.long_range import LongRange
 from range_e3.priors import prior_energy
 from range_e3.zbl import zbl_energy
+
+Watcher = Callable[[int, Features, Features], None]
+"""Gets a layer's number, and its features before and after the long-range block."""
 
 
 class Prediction(NamedTuple):
@@ -49,6 +53,7 @@ class ForceField(nn.Module):
 
     def forward(self, batch: Batch, stress: bool = False) -> Prediction:
         """In training mode, the results can be differentiated with respect to the weights."""
+        batch = self.with_pairs(batch)
         with torch.enable_grad():
             positions = batch.positions.detach().requires_grad_()
             variables, moved = [positions], replace(batch, positions=positions)
@@ -67,7 +72,16 @@ class ForceField(nn.Module):
             None if volume is None else gradients[1] / torch.where(volume > 0, volume, torch.inf),
         )
 
-    def energy(self, batch: Batch) -> Tensor:  # [structures] eV, float64
+    def with_pairs(self, batch: Batch) -> Batch:
+        """The batch with the pairs and fragments that this model needs. If it has to search, it also checks."""
+        if batch.pairs is not None and self._suffice(batch.pairs):
+            return batch
+        batch = replace(batch, pairs=find_pairs(batch, self.config.cutoff, **self.long_range.grouping))
+        self.check_geometry(batch, "The structure" if len(batch) == 1 else "A structure of the batch")
+        return batch
+
+    def energy(self, batch: Batch, watch: Watcher | None = None) -> Tensor:  # [structures] eV, float64
+        batch = self.with_pairs(batch)
         species, edges = self._species(batch.numbers), self._edges(batch)
         used = slice(0 if self.config.charge_input else 1, 2 if self.config.spin_input else 1)
         conditions = torch.stack([batch.charge, batch.spin - 1], dim=1)[:, used].to(edges.vectors.dtype)
@@ -78,6 +92,8 @@ class ForceField(nn.Module):
         for layer in range(self.backbone.num_layers):
             local = self.backbone.interact(layer, features, context)
             features, state = self.long_range.exchange(layer, features, local, state)
+            if watch is not None:
+                watch(layer, local.features, features)
             learned = learned + self.backbone.readout(layer, features)  # after the exchange, so the last block counts
         if (own := self.long_range.energy(state)) is not None:
             learned = learned + (own / batch.sizes)[batch.structure]
@@ -85,6 +101,14 @@ class ForceField(nn.Module):
 
     def check(self, structure: Structure, source: str) -> None:
         """Refuse a structure that this model would get wrong without noticing. `source` names it in the message."""
+        self.check_composition(structure, source)
+        self.check_geometry(collate([structure]), source)
+
+    def check_geometry(self, batch: Batch, source: str) -> None:
+        with located(source):
+            self.long_range.check(batch, self.calibration.domain)
+
+    def check_composition(self, structure: Structure, source: str) -> None:
         self._check_elements(structure.numbers.tolist(), source)
         with located(source):
             check_neighbours(structure, self.config.cutoff)
@@ -106,6 +130,14 @@ class ForceField(nn.Module):
                 )
             warnings.warn(f"A structure has {name} {value:g}, but this model {seen}.", stacklevel=1)
 
+    def _suffice(self, pairs: Pairs) -> bool:
+        block, fragments = self.long_range, pairs.fragments
+        if block.molecules and pairs.molecules is None:
+            return False
+        if block.reach == inf:
+            return True
+        return fragments is not None and (fragments.cutoff, fragments.reach) == (self.config.cutoff, block.reach)
+
     def _check_elements(self, numbers: Iterable[int], source: str) -> None:
         if unknown := sorted(set(numbers) - set(self.calibration.elements)):
             found, known = (", ".join(map(symbol_of, zs)) for zs in (unknown, self.calibration.elements))
@@ -120,7 +152,8 @@ class ForceField(nn.Module):
         return species
 
     def _edges(self, batch: Batch) -> Edges:
-        pairs = find_pairs(batch, self.config.cutoff) if batch.pairs is None else batch.pairs
+        pairs = batch.pairs
+        assert pairs is not None
         # Differences are taken in float64, so a float32 model loses nothing far from the origin.
         return Edges(pairs.first, pairs.second, pairs.vectors(batch).to(self.dtype))
 

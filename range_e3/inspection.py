@@ -30,7 +30,8 @@ def describe_data(summary: Summary) -> str:
 
 def model_facts(model: ForceField) -> dict[str, Any]:
     parameters = sum(weight.numel() for weight in model.parameters())
-    return {"parameters": parameters, "config": asdict(model.config), "calibration": asdict(model.calibration)}
+    config = model.config.to_json()
+    return {"parameters": parameters, "config": config, "calibration": asdict(model.calibration)}
 
 
 def describe_model(facts: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""The periodic directions of each structure, however many there are."""
+"""The periodic directions of each structure, however many there are, and the offsets along the others."""
 
 import torch
 from torch import Tensor
@@ -27,3 +27,20 @@ class Lattice:
     def open_projector(self) -> Tensor:  # [structures, 3, 3]
         """Onto the directions that are not periodic. In bulk it is exactly zero, not rounding noise."""
         return (torch.eye(3, device=self.pbc.device) - self.vectors.mT @ self.dual) * ~self.pbc.all(1)[:, None, None]
+
+
+def structure_mean(values: Tensor, batch: Batch) -> Tensor:  # [atoms, k] → [structures, k]
+    if len(batch) == 1:
+        return values.mean(0, keepdim=True)
+    return values.new_zeros(len(batch), values.shape[1]).index_add(0, batch.structure, values) / batch.sizes[:, None]
+
+
+def centroid_offsets(batch: Batch) -> Tensor:  # [atoms, 3] Å, float64
+    """r_i - centroid, projected onto the directions that are not periodic: all for a molecule, none in bulk."""
+    if batch.pbc.is_cpu and batch.pbc.all():
+        return torch.zeros_like(batch.positions)
+    means = structure_mean(batch.positions, batch)
+    offsets = batch.positions - (means if len(batch) == 1 else means.index_select(0, batch.structure))
+    if not batch.may_be_periodic:
+        return offsets
+    return (offsets[:, None] @ Lattice(batch).open_projector()[batch.structure])[:, 0]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, fields
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,15 @@ from range_e3.config import ModelConfig
 from range_e3.force_field import ForceField
 from range_e3.saving import write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+VERSION_1_OPTIONS = {
+    "reach": inf,
+    "encode_molecules": False,
+    "bounded_scores": False,
+    "fixed_norms": False,
+    "direct_path": False,
+}
+"""Version 1 had none of these options. Its masters are those that these values give."""
 _HEADER_KEY = "range_e3"
 _EXTRA = "extra/"  # the prefix of tensors that are not the model's
 
@@ -34,7 +43,7 @@ def save_with_extras(model: ForceField, path: str | Path, tensors: Mapping[str, 
     header = {
         "format_version": FORMAT_VERSION,
         "dtype": str(model.dtype).removeprefix("torch."),
-        "config": asdict(model.config),
+        "config": model.config.to_json(),
         "calibration": asdict(model.calibration),
         "extra": values,
     }
@@ -72,7 +81,8 @@ def load_with_extras(
         | set(header["calibration"]) - {field.name for field in fields(Calibration)}
     ):
         raise InputError(f"{path} has the unknown options {', '.join(unknown)}: {newer}")
-    config, calibration = ModelConfig(**header["config"]), Calibration(**header["calibration"])
+    options = header["config"] if header["format_version"] > 1 else VERSION_1_OPTIONS | header["config"]
+    config, calibration = ModelConfig.from_resolved(options), Calibration(**header["calibration"])
     model = assemble(config, calibration, dtype or header["dtype"], fused=fused)
     # Copied into torch's own memory: the rounding of a matrix product can depend on its operands' alignment.
     extras = {name.removeprefix(_EXTRA): weights.pop(name).clone() for name in list(weights) if name.startswith(_EXTRA)}

@@ -62,7 +62,7 @@ class Parser(ArgumentParser):
                 others.append(word)
                 continue
             name, following = flag.replace("-", "_").rpartition(".")[2].lstrip("_"), [*waiting, "--"][0]
-            if not equals and name in _SWITCHES and following.lower() not in ("true", "false"):
+            if not equals and name in _SWITCHES and following.lower() not in ("true", "false", "null"):
                 value = "true"
             elif not equals and following.startswith("--"):
                 self.error(f"{flag} needs a value.")

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backbones.kernels.tape import Tape, Unrepeatable
-from data_lmdb import Batch, Pairs, find_pairs
+from data_lmdb import Batch, Fragments, Pairs
 from range_e3.force_field import ForceField, Prediction
+from range_e3.long_range.masters.network import is_dense
 
 MOST_PAIRS = 12_000  # beyond, the kernels take so long that Python's share no longer matters
 PATIENCE = 8  # calls before a recording, which costs about as much as that many
@@ -18,9 +19,18 @@ MOST_TAPES = 12
 
 @dataclass(frozen=True, eq=False)
 class _PaddedPairs(Pairs):
-    """Filled up with pairs beyond the cutoff, which add nothing, so that few lengths occur."""
+    """Filled up with pairs that are too long to add anything, so that few lengths occur."""
 
     beyond: Tensor  # [pairs, 1] Å; zero for a real pair
+
+    @classmethod
+    def of(cls, pairs: Pairs, length: int, atom: int, radius: float) -> "_PaddedPairs":
+        """Each new pair joins `atom` to itself, and is longer than `radius`."""
+        padding = length - len(pairs)
+        first, second = (pad(end, (0, padding), value=atom) for end in (pairs.first, pairs.second))
+        beyond = torch.zeros(length, 1, dtype=torch.float64)
+        beyond[len(pairs) :] = 0.6 * radius  # on each of three axes, so 0.6 √3 = 1.04 radii in all
+        return cls(first, second, pad(pairs.shift, (0, 0, 0, padding)), beyond)
 
     def vectors(self, batch: Batch) -> Tensor:
         return super().vectors(batch) + self.beyond
@@ -36,37 +46,62 @@ class Predictor:
         self.model, self.patience, self.repeatable = model, patience, True
         self.weights = list(model.parameters())
         self.system: Any = None
-        self.tapes: dict[int, Tape | int] = {}  # by the padded number of pairs; until it is recorded, the calls so far
+        self.tapes: dict[tuple, Tape | int] = {}  # by the layout of the pairs; until it is recorded, the calls so far
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(Predictor(self.model, self.patience))
 
     def __call__(self, batch: Batch, stress: bool = False) -> Prediction:
-        pairs = find_pairs(batch, self.model.config.cutoff) if batch.pairs is None else batch.pairs
-        if not batch.positions.is_cpu or not 0 < len(pairs) <= MOST_PAIRS:
-            return self.model(replace(batch, pairs=pairs), stress)
+        batch = self.model.with_pairs(batch)
+        if not _suits_a_tape(batch):
+            return self.model(batch, stress)
         fixed = (batch.numbers, batch.sizes, batch.pbc, batch.charge, batch.spin)
         versions = [(weight.data_ptr(), weight._version) for weight in self.weights]
         if (system := (stress, versions, torch.get_num_threads(), *(part.tolist() for part in fixed))) != self.system:
             self.system, self.tapes = system, {}
 
-        extra, last = -len(pairs) % (1 << max(len(pairs).bit_length() - 5, 4)), len(batch.numbers) - 1
-        # On each of three axes, so a padding pair is 0.6 √3 = 1.04 cutoffs long.
-        beyond = pad(batch.cell.new_zeros(len(pairs), 1), (0, 0, 0, extra), value=0.6 * self.model.config.cutoff)
-        ends = (pad(atoms, (0, extra), value=last) for atoms in (pairs.first, pairs.second))
-        inputs = [batch.positions.clone(), batch.cell.clone(), *ends, pad(pairs.shift, (0, 0, 0, extra)), beyond]
-
-        def compute() -> Prediction:
-            moved = replace(batch, positions=inputs[0], cell=inputs[1], pairs=_PaddedPairs(*inputs[2:]))
-            return self.model(moved, stress)
-
-        tape = self.tapes.pop(len(beyond), 0)
+        pairs = self._padded_pairs(batch)
+        layout = pairs.layout()
+        tape = self.tapes.pop(layout, 0)
         if tape == self.patience and self.repeatable:
-            try:
-                tape = Tape(compute, inputs)
-            except Unrepeatable:
-                self.repeatable = False
-        self.tapes[len(beyond)] = tape if isinstance(tape, Tape) else tape + 1
+            tape = self._record(replace(batch, pairs=pairs), stress) or tape
+        self.tapes[layout] = tape if isinstance(tape, Tape) else tape + 1
         if len(self.tapes) > MOST_TAPES:
             del self.tapes[next(iter(self.tapes))]
-        return tape(inputs) if isinstance(tape, Tape) else compute()
+        if isinstance(tape, Tape):
+            return tape([batch.positions, batch.cell, *pairs.tensors()])
+        return self.model(replace(batch, pairs=pairs), stress)
+
+    def _record(self, batch: Batch, stress: bool) -> Tape | None:
+        own = batch.map(Tensor.clone)  # a tape keeps its inputs, and writes to them
+        assert own.pairs is not None
+        try:
+            return Tape(lambda: self.model(own, stress), [own.positions, own.cell, *own.pairs.tensors()])
+        except Unrepeatable:
+            self.repeatable = False
+            return None
+
+    def _padded_pairs(self, batch: Batch) -> Pairs:
+        pairs, last_atom = batch.pairs, len(batch.numbers) - 1
+        assert pairs is not None
+        step = max(16, 2 ** len(pairs).bit_length() // 32)  # 3 to 6% of the length
+        padded = _PaddedPairs.of(pairs, len(pairs) + -len(pairs) % step, last_atom, self.model.config.cutoff)
+        fragments, molecules = (_padded_links(parts, last_atom) for parts in (pairs.fragments, pairs.molecules))
+        return replace(padded, fragments=fragments, molecules=molecules)
+
+
+def _padded_links(fragments: Fragments | None, atom: int) -> Fragments | None:
+    if fragments is None or (links := fragments.links) is None:
+        return fragments
+    length = max(64, 2 ** len(links.pairs).bit_length())  # links are cheap, and their number changes quickly
+    unit = pad(links.unit, (0, length - len(links.pairs)), value=1.0)
+    pairs = _PaddedPairs.of(links.pairs, length, atom, fragments.reach)
+    return replace(fragments, links=replace(links, pairs=pairs, unit=unit))
+
+
+def _suits_a_tape(batch: Batch) -> bool:
+    pairs = batch.pairs
+    if pairs is None or not batch.positions.is_cpu or not 0 < len(pairs) <= MOST_PAIRS:
+        return False
+    groupings = [parts for parts in (pairs.fragments, pairs.molecules) if parts is not None]
+    return all(parts.links is None or is_dense(parts.links) for parts in groupings)

@@ -1,11 +1,12 @@
 """Give a trained local model masters, without changing what it predicts."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from data_lmdb import InputError
 from range_e3.build import assemble
 from range_e3.config import BackboneConfig, ModelConfig
+from range_e3.domain import Domain
 from range_e3.force_field import ForceField
 
 
@@ -16,25 +17,49 @@ def attach_masters(local: ForceField, seed: int = 0, fused: bool = True, **optio
     backbone = inherited_options(local)
     _refuse_conflicts(backbone, options)
     config = ModelConfig(**options | backbone)
-    model = assemble(config, local.calibration, str(local.dtype).removeprefix("torch."), seed, fused)
+    model = assemble(config, local.calibration, _dtype_name(local), seed, fused)
     model.backbone.load_state_dict(local.backbone.state_dict())
     model.long_range.become_identity()
     return model.to(local.device)
 
 
 def inherited_options(trained: ForceField) -> dict[str, Any]:
-    """What a warm start cannot change: the backbone's options, and those of a block if there is one."""
+    """What a warm start cannot change: the backbone's options, and those of a block if there is one.
+
+    A finite reach is not among them, since no weight depends on it.
+    """
     fixed = BackboneConfig if trained.config.long_range == "none" else ModelConfig
-    return {option.name: getattr(trained.config, option.name) for option in fields(fixed)}
+    resolved = trained.config.resolved()
+    options = {option.name: resolved[option.name] for option in fields(fixed)}
+    if trained.config.has_fragments:
+        del options["reach"]
+    return options
 
 
-def continue_from(trained: ForceField, config: ModelConfig, seed: int) -> ForceField:
-    """The model that a warm start begins with. Options that are None follow `trained`; the others must agree."""
+def continue_from(trained: ForceField, config: ModelConfig, seed: int, domain: Domain) -> ForceField:
+    """The model that a warm start begins with. Options that are None follow `trained`; the others must agree.
+
+    `domain` joins that of the earlier and of the new data. The reach grows if the new data has larger gaps.
+    """
     chosen = {name: value for name, value in asdict(config).items() if value is not None}
+    known_gap = trained.calibration.domain.largest_gap if trained.calibration.domain else 0.0
+    trained.calibration = replace(trained.calibration, domain=domain)
     if trained.config.long_range == "none":
         return attach_masters(trained, seed, **chosen)
     _refuse_conflicts(inherited_options(trained), chosen)
-    return trained
+    reach = trained.long_range.reach
+    if domain.largest_gap > known_gap:
+        reach = max(reach, domain.reach(trained.config.cutoff))
+    reach = chosen.get("reach", reach)
+    if not trained.config.has_fragments or reach == trained.long_range.reach:
+        return trained
+    model = assemble(replace(trained.config, reach=reach), trained.calibration, _dtype_name(trained), seed)
+    model.load_state_dict(trained.state_dict())
+    return model
+
+
+def _dtype_name(model: ForceField) -> str:
+    return str(model.dtype).removeprefix("torch.")
 
 
 def _refuse_conflicts(fixed: dict[str, Any], options: dict[str, Any]) -> None:

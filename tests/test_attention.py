@@ -20,7 +20,7 @@ def two_molecules():
 
 
 def test_weights_are_normalised_and_follow_their_atoms(build):
-    model, atoms = build(masters=3), two_molecules()
+    model, atoms = build(masters=3, reach=20), two_molecules()
     found, turned = (attention_weights(model, Structure.from_atoms(each)) for each in (atoms, atoms[::-1]))
     assert found["aggregate"].shape == (2, 2, 3, 9) and found["broadcast"].shape == (2, 2, 4, 9)
     np.testing.assert_allclose(found["aggregate"].sum(3), 1)
@@ -39,7 +39,7 @@ def test_masters_that_attend_alike_have_one_singular_value_and_the_self_loop_is_
 
 @pytest.mark.parametrize("long_range", ["none", "range"])
 def test_the_force_response_is_the_hessian(build, long_range):
-    model, structure = build(long_range=long_range), Structure.from_atoms(two_molecules())
+    model, structure = build(long_range=long_range, reach=20), Structure.from_atoms(two_molecules())
     batch = collate([structure])
     hessian = torch.autograd.functional.hessian(lambda r: model.energy(replace(batch, positions=r)), batch.positions)
     distances, norms = force_response(model, structure, probes=100)
@@ -50,7 +50,7 @@ def test_the_force_response_is_the_hessian(build, long_range):
 
 
 def test_the_command_writes_every_result(build, run, tmp_path):
-    template = build(range_layers=[1])
+    template = build(range_layers=[1], size_gate=True)
     model = assemble(template.config, replace(template.calibration, atom_range=(3, 9)), "float32")
     range_e3.save(model, tmp_path / "model.safetensors")
     ase.io.write(tmp_path / "data.xyz", [molecule("H2O"), two_molecules(), molecule("O")])
@@ -71,6 +71,18 @@ def test_the_command_writes_every_result(build, run, tmp_path):
     gate, p1 = np.loadtxt(out / "gate.csv", delimiter=",", skiprows=1), model.long_range.gate.p1.item()
     np.testing.assert_allclose(gate[[0, -1]], [[3, 1, p1**5], [9, 1, p1 ** (5 * np.tanh(2))]], rtol=1e-6)
     assert "not an empty folder" in run(*words)[2]
+
+
+def test_separate_molecules_have_the_attention_that_each_has_alone(build, run, tmp_path):
+    model, atoms = build(), two_molecules()
+    together, *alone = (attention_weights(model, Structure.from_atoms(part)) for part in (atoms, atoms[:6], atoms[6:]))
+    expected = np.concatenate([alone[0]["aggregate"] * 6 / 9, alone[1]["aggregate"] * 3 / 9], axis=3)
+    np.testing.assert_allclose(together["aggregate"], expected, atol=1e-12)
+
+    range_e3.save(model, tmp_path / "model.safetensors")
+    ase.io.write(tmp_path / "data.xyz", atoms)
+    assert run("attention", tmp_path, tmp_path / "data.xyz", "--out", tmp_path / "out")[0] == 0
+    assert ase.io.read(tmp_path / "out/leading_vectors.xyz").arrays["fragment"].tolist() == [0] * 6 + [1] * 3
 
 
 def test_a_model_without_masters_gets_its_response_only(build, run, tmp_path):

@@ -50,7 +50,7 @@ def beads(tmp_path):
 
 
 def priors_alone(data):
-    calibration = replace(calibrate(Survey(data), 9.0), energy_scale=0.0)
+    calibration = replace(calibrate(Survey(data, 9.0)), energy_scale=0.0)
     return assemble(
         range_e3.ModelConfig(backbone="schnet", channels=4, cutoff=9.0, long_range="none"), calibration, "float64"
     )

@@ -5,8 +5,8 @@ from data_lmdb import InputError, Structure
 from range_e3 import calibration as fitting
 
 
-def calibrate(data, *arguments, **options):
-    return fitting.calibrate(fitting.Survey(data), *arguments, **options)
+def calibrate(data, cutoff, **options):
+    return fitting.calibrate(fitting.Survey(data, cutoff), **options)
 
 
 def chain(numbers, energy, **labels):

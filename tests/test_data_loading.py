@@ -74,7 +74,9 @@ def assert_batches(loaded, data, cutoff):
         torch.testing.assert_close(vars(replace(batch, pairs=None)), vars(expected), rtol=0, atol=0)
         assert all(value.is_contiguous() for value in vars(batch).values() if torch.is_tensor(value))
         if cutoff:
-            torch.testing.assert_close(vars(batch.pairs), vars(find_pairs(expected, cutoff)))
+            pairs = find_pairs(expected, cutoff)
+            torch.testing.assert_close(batch.pairs.tensors(), pairs.tensors())
+            assert batch.pairs.layout() == pairs.layout()
         else:
             assert batch.pairs is None
 

@@ -12,8 +12,10 @@ import range_e3
 from backbones import Edges, LayerOutput
 from data_lmdb import InputError, Structure, collate
 from range_e3.evaluation.additivity import additivity_errors
-from range_e3.long_range.cell_waves import cell_waves
-from range_e3.long_range.tensors import MasterTensors
+from range_e3.long_range.masters.aggregate import Alpha
+from range_e3.long_range.masters.cell_waves import cell_waves
+from range_e3.long_range.masters.sharing import Sharing
+from range_e3.long_range.masters.tensors import MasterTensors
 
 
 def batch_of(*structures):
@@ -30,7 +32,8 @@ def twisted(angle):
 @pytest.mark.parametrize("backbone", ["mace", "nequip"])
 @pytest.mark.parametrize("degree", [0, 1, 2, 3])
 def test_a_twist_between_distant_groups_needs_degree_two(build, backbone, degree):
-    energy = build(backbone=backbone, master_degree=degree)(batch_of(twisted(0), twisted(70), twisted(180))).energy
+    model = build(backbone=backbone, master_degree=degree, reach="inf")
+    energy = model(batch_of(twisted(0), twisted(70), twisted(180))).energy
     assert abs(energy[2] - energy[0]) < 1e-12
     assert abs(energy[1] - energy[0]) > 1e-6 if degree >= 2 else abs(energy[1] - energy[0]) < 1e-12
 
@@ -41,14 +44,15 @@ def test_tensors_follow_their_equations():
     config, irreps = range_e3.ModelConfig(master_degree=2, **options).completed(), o3.Irreps("5x1o + 5x2e")
     block = MasterTensors(config, o3.Irreps("4x0e + 7x1o"), irreps, 0, 1.0, 1.0).double()
     structure = torch.tensor([0, 0, 0, 1, 1])
+    sharing = Sharing(batch_of(molecule("H2O"), molecule("CO")), None)
     shapes = [(5, 4), (5, 3), (5, 3, 2), (5, 4, 2), (2, 3, 1), (5, 3, 7)]
     scalars, direction, alpha, beta, gate, vectors = (torch.randn(shape).double() for shape in shapes)
     environment = {irrep: torch.randn(5, irrep.dim, 5).double() for _, irrep in irreps}
     vector = irreps[0].ir
 
     atoms = block.describe_atoms(LayerOutput({}, environment), scalars, scalars, direction, Edges(None, None, None))
-    tensors, to_masters = block.aggregate(atoms, alpha, structure, 2)
-    features, to_atoms = block.broadcast(atoms, beta, structure, tensors, gate, {vector: vectors})
+    tensors, to_masters = block.aggregate(atoms, Alpha(alpha, torch.ones(2, 3, 2), sharing))
+    features, to_atoms = block.broadcast(atoms, beta, tensors, gate, structure, {vector: vectors})
 
     gates, products, overlaps, fields = block.gates(scalars).reshape(5, 2, 2, 2, 6), [], [], []
     alpha, beta, member = alpha.repeat_interleave(3, 2), beta.repeat_interleave(3, 2), torch.eye(2).double()[structure]
@@ -129,10 +133,12 @@ def test_masters_that_cannot_be_attached_are_refused(build):
         range_e3.attach_masters(build(long_range="none"), channels=9)
 
 
-def test_only_local_models_are_additive(build):
+def test_the_additivity_error_is_that_of_two_molecules_against_their_sum(build):
     water = [Structure.from_atoms(molecule("H2O"))]
     assert additivity_errors(build(long_range="none"), water, gap=3.0).metrics()["energy_rmse"] < 1e-12
 
-    model, pair = build(), molecule("H2O", cell=[10, 0, 0]).repeat((2, 1, 1))
+    assert additivity_errors(build(), water, gap=4.5).metrics()["energy_rmse"] < 1e-12
+
+    model, pair = build(reach="inf"), molecule("H2O", cell=[10, 0, 0]).repeat((2, 1, 1))
     alone, together = model(batch_of(molecule("H2O"), pair)).energy
     assert additivity_errors(model, water, gap=10.0).metrics()["energy_mae"] == pytest.approx(abs(together - 2 * alone))

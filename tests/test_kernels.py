@@ -183,7 +183,7 @@ def test_geometry_matches_e3nn_and_the_closed_form(fused, dtype):
         harmonics = o3.spherical_harmonics([0, 1, 2, 3], vectors, True, "component")
         return harmonics, envelope * torch.sin(u * torch.arange(1, 9) * pi) / u
 
-    assert_same_to_second_order(lambda v: kernel([v], [(40, 16), (40, 8)]), oracle, [vectors], dtype)
+    assert_same_to_second_order(lambda v: kernel(vectors=v).values(), oracle, [vectors], dtype)
 
 
 @BACK_ENDS
@@ -199,9 +199,12 @@ def test_gate_matches_e3nn(float64_default, fused):
         gated = theirs.mul(torch.cat([t.mT.flatten(1) for t in tensors], dim=1), theirs.act_gates(even[:, 0, 3:]))
         return [*scalars[:, None].chunk(2, dim=2), *(part.reshape(6, 3, -1).mT for part in gated.split([9, 15], 1))]
 
+    def ours(*tensors):
+        return kernel(**dict(zip(("0e", "0o", "1o", "2e"), tensors, strict=True))).values()
+
     inputs = [torch.randn(6, 1, 9), *(torch.randn(shape) for shape in shapes[1:])]
     # e3nn estimates the activations' gains from random samples.
-    assert_same_to_second_order(lambda *tensors: kernel(tensors, shapes), oracle, inputs, tolerance=0.02)
+    assert_same_to_second_order(ours, oracle, inputs, tolerance=0.02)
 
 
 def test_float32_silu_is_accurate_everywhere_and_keeps_nan():
@@ -248,9 +251,9 @@ def test_wrong_operands_never_reach_memory(convolve):
             function(radial, edge, *features, second=torch.full((3001,), index))
     with pytest.raises(IndexError):
         function(radial[:100], edge, *features)
-    with pytest.raises(ValueError, match="rows of"):
+    with pytest.raises(ValueError, match="harmonics as torch.float32 on cpu with rows of 16"):
         function(radial, edge[:, :9], *features)
-    with pytest.raises(ValueError, match="one dtype"):
+    with pytest.raises(ValueError, match="harmonics as torch.float32 .* it is torch.float64"):
         function(radial, edge.double(), *features)
 
 

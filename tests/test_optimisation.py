@@ -100,7 +100,7 @@ def test_the_gradient_is_that_of_the_loss(build, batch):
 
 
 def test_the_penalty_pulls_on_the_gate_alone(build, batch):
-    models = [build(), build()]
+    models = [build(size_gate=True), build(size_gate=True)]
     for model, penalty in zip(models, (0.0, 0.25), strict=True):
         Trainer(model, TrainConfig(gate_penalty=penalty, clip=1e9), total_steps=1).step([batch])
     free, pulled = ({name: weight.grad for name, weight in model.named_parameters()} for model in models)

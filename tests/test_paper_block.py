@@ -12,7 +12,7 @@ from data_lmdb import Structure, collate
 from range_e3 import ModelConfig
 from range_e3.calibration import Calibration
 from range_e3.long_range import Range
-from range_e3.long_range.size_gate import SizeGate
+from range_e3.long_range.masters.size_gate import SizeGate
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from ase.build import bulk, molecule
 from scipy.spatial.transform import Rotation
 
 from backbones.kernels import set_fused
-from data_lmdb import Structure, collate
+from data_lmdb import InputError, Structure, collate
 
 BACKBONES = {
     "mace": {"backbone": "mace", "zbl": True},
@@ -24,6 +24,8 @@ BACKBONES = {
 BLOCKS = {
     "none": {"long_range": "none"},
     "smooth": {},
+    "molecules": {"encode_molecules": True},
+    "whole": {"reach": "inf", "size_gate": True},
     "paper": {"range_variant": "paper"},
     "degree-1": {"master_degree": 1},
     "degree-2": {"master_degree": 2},
@@ -71,7 +73,15 @@ def flat_slab():
     return atoms
 
 
+def linked(**box):
+    """Three molecules, with gaps between the cutoff and the masters' reach."""
+    places = {"H2O": [0, 0, 0], "CO": [3.6, 0.3, 0], "CH4": [8.0, 0, 0.4]}
+    return rattled(sum((displaced(molecule(name), place) for name, place in places.items()), Atoms(**box)))
+
+
 GENERAL = {
+    "linked": linked,
+    "linked round a cell": lambda: linked(cell=[[12.3, 0, 0], [1, 5.3, 0], [0.5, 1, 9]], pbc=True),
     "molecule": lambda: rattled(molecule("CH3CH2OH")),
     "crystal": crystal,
     "slab": lambda: crystal([True, True, False]),
@@ -95,6 +105,10 @@ def has_no_frame(model, make):
 
 def each(structures):
     return pytest.mark.parametrize("make", structures.values(), ids=list(structures))
+
+
+def named(*names):
+    return {name: EVERY[name] for name in names}
 
 
 def batch_of(*structures):
@@ -170,7 +184,7 @@ def test_forces_are_the_gradient(model, make):
     assert_close((directions * predict(model, atoms)[1]).sum((1, 2)), (down - up) / (2 * step), 1e-6)
 
 
-@each({name: GENERAL[name] for name in ("crystal", "slab", "wire")} | {"cubic": SYMMETRIC["cubic"]})
+@each(named("crystal", "slab", "wire", "cubic", "linked round a cell"))
 def test_stress_is_the_strain_derivative(model, make):
     atoms, step = make(), 1e-6
     strains = [(unit + unit.T) / 2 for unit in np.eye(9).reshape(9, 3, 3)]
@@ -203,7 +217,7 @@ def test_a_structure_ignores_the_rest_of_its_batch(model):
         assert_close(together, np.concatenate([result[kind] for result in alone]))
 
 
-@each({name: EVERY[name] for name in ("crystal", "slab", "wire", "slab without a third vector")})
+@each(named("crystal", "slab", "wire", "slab without a third vector", "linked round a cell"))
 def test_wrapping_and_the_choice_of_cell_change_nothing(model, make):
     atoms, other = make(), make()
     other.positions += (np.random.default_rng(2).integers(-4, 5, size=(len(atoms), 3)) * atoms.pbc) @ atoms.cell
@@ -213,11 +227,15 @@ def test_wrapping_and_the_choice_of_cell_change_nothing(model, make):
         assert_close(found, expected)
 
 
-@each({name: EVERY[name] for name in ("crystal", "slab", "wire", "one-atom fcc")})
+@each(named("crystal", "slab", "wire", "one-atom fcc", "linked round a cell"))
 def test_a_supercell_has_the_multiple_of_its_cells_energy(model, make):
     atoms = make()
     repeats = np.where(atoms.pbc, [3, 2, 1], 1)
     energy, forces, stress = predict(model, atoms)
+    if model.config.long_range == "p3m" and make is GENERAL["linked round a cell"]:
+        with pytest.raises(InputError, match="no point of the"):
+            predict(model, atoms.repeat(repeats))
+        return
     found = predict(model, atoms.repeat(repeats))
     if model.config.periodic_encoding or model.config.long_range in RIVALS:  # they see the cell itself
         assert abs(found[0] - energy * repeats.prod()) > 1e-6
@@ -249,7 +267,7 @@ def test_every_parameter_has_a_gradient(model):
 
 
 def test_the_plain_path_gives_the_same_numbers(model):
-    structures = [GENERAL["molecule"](), crystal(), Atoms("O")]
+    structures = [GENERAL["molecule"](), crystal(), linked(), Atoms("O")]
 
     def results():
         return [
@@ -267,12 +285,14 @@ def test_the_plain_path_gives_the_same_numbers(model):
         set_fused(model, True)
 
 
-def test_only_long_range_blocks_couple_molecules_beyond_the_cutoff(model):
-    waters = molecule("H2O") + displaced(transformed(molecule("H2O"), ROTATION), [25, 3, 0])
+@pytest.mark.parametrize("distance", [4.2, 25])
+def test_only_long_range_blocks_couple_molecules_beyond_the_cutoff_and_only_within_their_reach(model, distance):
+    waters = molecule("H2O") + displaced(transformed(molecule("H2O"), ROTATION), [distance, 0.3, 0])
     bent = waters.copy()
     bent.positions[5] += [0.2, -0.1, 0.1]
     response = np.abs(predict(model, bent)[1][:3] - predict(model, waters)[1][:3]).max()
-    assert response < 1e-12 if model.config.long_range == "none" else response > 1e-6
+    coupled = model.config.long_range != "none" and distance < model.long_range.reach
+    assert response > 1e-6 if coupled else response < 1e-12
 
 
 @pytest.mark.parametrize("backbone", ["mace", "nequip", "painn", "schnet", "so3krates"])
@@ -289,7 +309,8 @@ def test_float32_is_precise_far_from_the_origin_and_casts_up_exactly(build, back
     "options",
     [
         {"encoding": False},
-        {"size_gate": False},
+        {"size_gate": True},
+        {"bounded_scores": False, "fixed_norms": False, "direct_path": False},
         {"self_loop": False},
         {"masters": 1},
         {"masters": 1, "self_loop": False},
@@ -333,7 +354,7 @@ def test_an_atom_alone_has_exactly_its_given_energy_and_leaves_smoothly(build):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_agrees_with_the_cpu(build):
-    model, batch = build(zbl=True), batch_of(GENERAL["molecule"](), crystal())
+    model, batch = build(zbl=True), batch_of(GENERAL["molecule"](), crystal(), linked())
     expected = model(batch, stress=True)
     for found, wanted in zip(model.cuda()(batch.to("cuda"), stress=True), expected, strict=True):
         assert_close(found.cpu().numpy(), wanted.numpy())

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import ase.io
@@ -31,6 +32,30 @@ def test_a_stored_model_predicts_what_it_did(name, energy, force):
     assert (atoms.get_potential_energy(), atoms.get_forces()[2, 1]) == pytest.approx((energy, force), rel=1e-10)
 
 
+@pytest.mark.parametrize(
+    ("name", "energy", "force"),
+    [
+        ("mace-v1", -5076.288592279358, 574.2526836852184),
+        ("nequip-v1", -5127.7389135755775, 41.37685300479308),
+        ("so3krates-v1", 0.8217065893151793, 0.006562942493105942),
+    ],
+)
+def test_stored_masters_still_belong_to_the_whole_structure_also_when_saved_again(name, energy, force, tmp_path):
+    positions = [[0, 0, 0], [0.9, 0.2, 0], [30, 0, 0], [31.1, 0.3, 0], [29.4, 0.8, 0.2]]
+    atoms = Atoms("OHCOH", positions, info={"charge": 1, "spin": 2})
+    range_e3.save(range_e3.load(STORED / f"{name}.safetensors"), tmp_path / "again.safetensors")
+    for path in (STORED / f"{name}.safetensors", tmp_path / "again.safetensors"):
+        atoms.calc = range_e3.Calculator(path, dtype="float64")
+        assert (atoms.get_potential_energy(), atoms.get_forces()[1, 0]) == pytest.approx((energy, force), rel=1e-10)
+
+
+def test_the_changelogs_options_give_the_masters_of_version_1():
+    stored = range_e3.load(STORED / "so3krates-v1.safetensors").config
+    old_block = {"size_gate": True, "bounded_scores": False, "fixed_norms": False, "direct_path": False}
+    still_open = dict.fromkeys(("reach", "encoding", "encode_molecules", *range_e3.config.PAPER_BLOCK))
+    assert range_e3.ModelConfig(**asdict(stored) | still_open | old_block).resolved() == stored.resolved()
+
+
 def test_stored_shards_open_whole():
     shards = data_lmdb.Dataset(STORED / "shards-v1")
     shards.verify()
@@ -45,13 +70,22 @@ def test_stored_shards_open_whole():
     assert (ion.charge, ion.spin, ion.metadata) == (-1, 3, {"kind": "hydroxide"})
 
 
-def test_a_stored_run_continues_mid_epoch_to_where_it_would_have_ended(run, tmp_path):
+@pytest.mark.parametrize("gate", ["true", "null"])  # as its config file has it, or left to the default
+def test_a_stored_run_continues_mid_epoch_to_where_it_would_have_ended(run, tmp_path, gate):
     folder = shutil.copytree(STORED / "run-v1", tmp_path / "run")
     flags = ["--config", folder / "config.yaml", "--data.train", STORED / "hydrogen.xyz", "--out", folder]
+    flags += ["--model.size_gate", gate]
+    assert "model.fixed_norms was False, not True" in run("train", *flags, "--model.fixed_norms", "true")[2]
     error = run("train", *flags)[2]
     assert "Continuing after step 3." in error
     errors = json.loads((folder / "summary.json").read_text())["errors"]
     assert errors["valid"]["forces_rmse"] == pytest.approx(2.8713519419144524, rel=1e-8)
+
+
+def test_a_stored_model_can_be_trained_further(run, tmp_path):
+    flags = ["--data.train", STORED / "hydrogen.xyz", "--train.epochs", 1, "--out", tmp_path / "run"]
+    assert run("train", "--train.warm_start", STORED / "run-v1", *flags)[0] == 0
+    assert range_e3.load(tmp_path / "run").config == range_e3.load(STORED / "run-v1").config
 
 
 def test_a_stored_simulation_of_beads_continues_to_where_it_would_have_ended(run, tmp_path):

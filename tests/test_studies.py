@@ -78,10 +78,16 @@ def test_a_grid_multiplies_out(recipe):
     grid = {"model.masters": [1, 4], "model.range_layers": [[1]], "train.learning_rate": ["1e-2"]}
     cells = plan(recipe, grid_variants({"on": {}, "off": {"model.size_gate": False}}, grid), [5, 6])
     found = [(cell.config.seed, cell.config.model.size_gate, cell.config.model.masters) for cell in cells]
-    assert found == [(seed, gate, masters) for seed in (5, 6) for gate in (True, False) for masters in (1, 4)]
+    assert found == [(seed, gate, masters) for seed in (5, 6) for gate in (None, False) for masters in (1, 4)]
     assert cells[1].variant == "on, masters=4, range_layers=[1], learning_rate=1e-2"
     assert {(cell.config.train.learning_rate, cell.config.data) for cell in cells} == {(0.01, recipe.data)}
     assert len({cell.folder for cell in cells}) == 8
+
+
+def test_a_result_from_before_a_default_changed_is_not_reused(recipe, monkeypatch):
+    before = plan(recipe, {"a": {}}, [0])[0].folder
+    monkeypatch.setitem(range_e3.config.VARIANTS["smooth"], "fixed_norms", False)
+    assert plan(recipe, {"a": {}}, [0])[0].folder != before
 
 
 def test_other_options_or_other_data_never_reuse_a_result(recipe, tmp_path):

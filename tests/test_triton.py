@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ase import Atoms
 from ase.build import molecule
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -36,7 +37,9 @@ def launches(monkeypatch):
 
 
 def small_batch():
-    structures = [molecule("H2O"), molecule("CO", cell=[2.9, 7, 7], pbc=True)]
+    """Two molecules that share their masters, one of them near its own image, and a wire."""
+    linked = Atoms("OHC", [[0, 0, 0], [0.2, 0.9, 0], [3.6, 0, 0.3]], cell=[20, 4.4, 20], pbc=True)
+    structures = [linked, molecule("CO", cell=[2.9, 7, 7], pbc=True)]
     batch = collate([Structure.from_atoms(atoms) for atoms in structures])
     return replace(batch, pairs=find_pairs(batch, 3.0))
 
@@ -106,7 +109,7 @@ from backbones.kernels.convolution import Convolution, convolution_paths
 from backbones.kernels.geometry import CosineGeometry
 from backbones.kernels.triton_launch import TritonCompiled
 from backbones.kernels.tracing import trace
-from range_e3.long_range.attention import ScoreFormula
+from range_e3.long_range.masters.scores import ScoreFormula
 
 convolution = Convolution(convolution_paths(natural_irreps(1), 1, natural_irreps(1)), 128, 1).kernel
 for formula, channels, dtype in (
@@ -115,7 +118,7 @@ for formula, channels, dtype in (
     (CosineGeometry(1, 2, "exponential", 5.0), 1, torch.float64),
     (ScoreFormula(2, 1, False, True), 16, torch.float32),
 ):
-    compiled, counts = TritonCompiled(trace(formula), channels, dtype), None
+    compiled, counts = TritonCompiled(trace(formula).program, channels, dtype), None
     for order in range(3):
         real = "*fp32" if dtype == torch.float32 else "*fp64"
         types = {name: "*i64" if "index" in name else real for name in compiled.kernel.arg_names} | {"rows": "i32"}

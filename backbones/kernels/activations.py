@@ -16,7 +16,7 @@ TANH_GAIN = 1.5925374197
 @dataclass(frozen=True)
 class SiluFormula:
     def __call__(self, rows: Rows) -> None:
-        rows.add(0, rows.silu(rows.read(0, (1,))) * SILU_GAIN)
+        rows.add("activated", rows.silu(rows.read("values")) * SILU_GAIN)
 
 
 class Silu(nn.Module):
@@ -27,21 +27,22 @@ class Silu(nn.Module):
         self.kernel = Kernel(SiluFormula(), channels)
 
     def forward(self, values: Tensor) -> Tensor:  # [rows, channels]
-        return self.kernel([values], [values.shape])[0]
+        return self.kernel(values=values)["activated"]
 
 
 @dataclass(frozen=True)
 class GateFormula:
-    """NequIP's gate. The first input holds the even scalars, then one gate for each irrep of degree ≥ 1."""
+    """NequIP's gate. Operands are named by irrep; "0e" holds the even scalars, then a gate for each degree ≥ 1."""
 
     others: tuple[Irrep, ...]
 
     def __call__(self, rows: Rows) -> None:
-        scalars = iter(rows.silu(rows.read(0, (1 + sum(irrep.l > 0 for irrep in self.others),))) * SILU_GAIN)
-        rows.add(0, next(scalars))
-        for slot, irrep in enumerate(self.others, start=1):
-            block = rows.read(slot, (irrep.dim,))
+        gates = sum(irrep.l > 0 for irrep in self.others)
+        scalars = iter(rows.silu(rows.read("0e", (1 + gates, 1, 1))) * SILU_GAIN)
+        rows.add("0e", next(scalars))
+        for irrep in self.others:
+            block = rows.read(str(irrep), (irrep.dim, 1))
             if irrep.l > 0:
-                rows.add(slot, block * next(scalars))
-            else:  # a pseudoscalar needs an odd function: tanh x = 2 sigmoid(2 x) - 1
-                rows.add(slot, (rows.apply("sigmoid", block * 2) * 2 - 1) * TANH_GAIN)
+                rows.add(str(irrep), block * next(scalars))
+            else:  # a pseudoscalar needs an odd function
+                rows.add(str(irrep), rows.tanh(block) * TANH_GAIN)

@@ -76,8 +76,8 @@ class ContractionFormula:
     targets: tuple[int, ...]
 
     def __call__(self, rows: Rows) -> None:
-        weights = rows.read(0, (len(self.products),), at=0)
-        basis = {l: rows.read(1 + slot, (2 * l + 1,)) for slot, l in enumerate(self.sources)}
+        weights = rows.read("weights", (len(self.products),), at="species")
+        basis = {l: rows.read(f"basis_{l}", (2 * l + 1,)) for l in self.sources}
 
         @cache
         def head(factors: tuple[int, ...], inner: int) -> Block:
@@ -91,8 +91,8 @@ class ContractionFormula:
         for (inner, last, degree), numbers in sorted(groups.items()):
             mixed = sum(weights[number] * head(self.products[number].factors[:2], inner) for number in numbers)
             totals[degree] = totals[degree] + (rows.couple(mixed, basis[last[0]], degree) if last else mixed)
-        for slot, degree in enumerate(self.targets):
-            rows.add(slot, totals[degree])
+        for degree in self.targets:
+            rows.add(f"message_{degree}", totals[degree][:, None])
 
 
 class SymmetricContraction(nn.Module):
@@ -116,6 +116,6 @@ class SymmetricContraction(nn.Module):
         basis: dict[Irrep, Tensor],  # each [atoms, 2 l + 1, channels]
         species: Tensor,  # [atoms]
     ) -> dict[Irrep, Tensor]:  # each [atoms, 2 l + 1, channels]
-        shapes = [(len(species), irrep.dim, self.kernel.channels) for irrep in self.targets]
-        results = self.kernel([self.weight, *(basis[irrep] for irrep in self.sources)], shapes, [species])
-        return dict(zip(self.targets, results, strict=True))
+        sources = {f"basis_{irrep.l}": basis[irrep] for irrep in self.sources}
+        results = self.kernel(weights=self.weight, species=species, **sources)
+        return {irrep: results[f"message_{irrep.l}"] for irrep in self.targets}

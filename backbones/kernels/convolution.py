@@ -38,10 +38,10 @@ class ConvolutionFormula:
     harmonics: int
 
     def __call__(self, rows: Rows) -> None:
-        radial = rows.read(0, (len(self.paths),))
-        harmonics = rows.read(1, (self.harmonics,), channelwise=False)
+        radial = rows.read("radial", (len(self.paths),))
+        harmonics = rows.read("harmonics", (self.harmonics,), channelwise=False)
         for sender, receiver, direction in BOTH_WAYS:
-            features = {irrep: rows.read(2 + n, (irrep.dim,), at=sender) for n, irrep in enumerate(self.sources)}
+            features = {irrep: rows.read(str(irrep), (irrep.dim,), at=sender) for irrep in self.sources}
             messages: dict[Irrep, list[Block]] = {irrep: [] for irrep in self.targets}
             for number, (source, l, target) in enumerate(self.paths):
                 weight, edge = radial[number] * direction**l, harmonics[l**2 : (l + 1) ** 2]
@@ -49,8 +49,8 @@ class ConvolutionFormula:
                     messages[target].append(rows.couple(weight * features[source], edge, target.l))
                 else:
                     messages[target].append(weight * rows.couple(features[source], edge, target.l))
-            for slot, target in enumerate(self.targets):
-                rows.add(slot, rows.stack(messages[target], axis=1), at=receiver)
+            for target in self.targets:
+                rows.add(str(target), rows.stack(messages[target], axis=1), at=receiver)
 
 
 class Convolution(nn.Module):
@@ -61,7 +61,7 @@ class Convolution(nn.Module):
         self.radial_weights = len(paths) * channels
         self.output_channels = {irrep: channels * sum(path.target == irrep for path in paths) for irrep in targets}
         formula = ConvolutionFormula(paths, self.sources, targets, (harmonics_degree + 1) ** 2)
-        self.kernel = PairKernel(formula, channels, len(self.sources))
+        self.kernel = PairKernel(formula, channels)
 
     def forward(
         self,
@@ -69,7 +69,6 @@ class Convolution(nn.Module):
         radial: nn.Module,  # from the radial basis to [pairs, paths × channels]
         pairs: PairInputs,
     ) -> dict[Irrep, Tensor]:  # each [atoms, 2 l + 1, paths to this irrep × channels]
-        sources = [features[irrep] for irrep in self.sources]
-        shapes = [(len(sources[0]), irrep.dim, channels) for irrep, channels in self.output_channels.items()]
-        sums = self.kernel(radial, pairs, sources, shapes)
-        return dict(zip(self.output_channels, sums, strict=True))
+        sources = {str(irrep): features[irrep] for irrep in self.sources}
+        sums = self.kernel(radial, pairs, len(features[self.sources[0]]), **sources)
+        return {irrep: sums[str(irrep)] for irrep in self.output_channels}

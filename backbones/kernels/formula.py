@@ -14,24 +14,25 @@ Block: TypeAlias = Any
 
 Function: TypeAlias = Literal["sigmoid", "exp", "sin", "cos", "rsqrt", "reciprocal", "relu"]
 
-SHARED = -1
+SHARED = "(shared)"
 """As `at`: the operand has one row, which all rows use."""
 
 
 class Rows(ABC):
     """A loop over rows (pairs or atoms) and channels, seen from inside.
 
-    `at` names the index tensor that picks an operand's row; None is the loop's own row. An operand that is not
-    `channelwise` has no channel axis: all channels read the same value, and what they write is summed.
+    Operands are named as the keywords of the kernel's call. `at` names the index tensor that picks an operand's row;
+    None is the loop's own row. An operand that is not `channelwise` has no channel axis: all channels read the same
+    value, and what they write is summed.
     """
 
     @abstractmethod
-    def read(self, slot: int, shape: tuple[int, ...], at: int | None = None, channelwise: bool = True) -> Block:
-        """Components of input `slot`, a tensor laid out [rows, *shape, channels]."""
+    def read(self, name: str, shape: tuple[int, ...] = (), at: str | None = None, channelwise: bool = True) -> Block:
+        """Components of an input, a tensor laid out [rows, *shape, channels]."""
 
     @abstractmethod
-    def add(self, slot: int, block: Block, at: int | None = None, channelwise: bool = True) -> None:
-        """Add to output `slot`, which starts at zero."""
+    def add(self, name: str, block: Block, at: str | None = None, channelwise: bool = True) -> None:
+        """Add to an output, which starts at zero. `output_row` gives its shape."""
 
     @abstractmethod
     def couple(self, left: Block, right: Block, degree: int) -> Block:
@@ -48,6 +49,9 @@ class Rows(ABC):
     def silu(self, block: Block) -> Block:
         return block * self.apply("sigmoid", block)
 
+    def tanh(self, block: Block) -> Block:
+        return self.apply("sigmoid", block * 2) * 2 - 1
+
 
 class Formula(Protocol):
     """A frozen dataclass, so that equal formulas share their compiled code."""
@@ -55,6 +59,12 @@ class Formula(Protocol):
     def __call__(self, rows: Rows) -> None: ...
 
     def __hash__(self) -> int: ...
+
+
+def output_row(block_shape: Sequence[int], channels: int, channelwise: bool) -> tuple[int, ...]:
+    """The shape of one row of an output. Channels join the block's last axis: (masters, heads) → (masters, width)."""
+    *leading, last = block_shape or (1,)
+    return (*leading, last * channels if channelwise else last)
 
 
 @cache

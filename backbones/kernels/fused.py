@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from math import prod
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backbones.kernels.formula import Formula
+from backbones.kernels.formula import Formula, output_row
 from backbones.kernels.program import Program, differentiate, row_length
 from backbones.kernels.tracing import trace
 
@@ -88,28 +88,41 @@ class _Launch(torch.autograd.Function):
         return None, *derivative.launch(rows, indices, shapes, (*inputs, *gradients))
 
 
+class Fused:
+    """A compiled formula, called with operands by name."""
+
+    def __init__(self, back_end: type[Compiled], formula: Formula, channels: int, dtype: torch.dtype) -> None:
+        traced = trace(formula)
+        self.formula, self.compiled = formula, back_end(traced.program, channels, dtype)
+        self.inputs, self.indices, self.outputs = traced.inputs, traced.indices, traced.outputs
+        self.output_rows = [
+            (output.indexed, output_row(output.block_shape, channels, output.channelwise))
+            for output in self.outputs.values()
+        ]
+        self.input_lengths = self.compiled.row_lengths[: len(self.inputs)]
+
+    def __call__(self, operands: Mapping[str, Any], output_rows: int | None) -> dict[str, Tensor]:
+        inputs = [operands[name] for name in self.inputs]
+        indices = [operands[name].contiguous() for name in self.indices]
+        rows = (indices or inputs)[0].shape[0]
+        self._check(inputs, indices, rows)
+        shapes = [(output_rows if indexed else rows, *row) for indexed, row in self.output_rows]
+        results = _Launch.apply((self.compiled, rows, indices, shapes), *inputs)
+        return dict(zip(self.outputs, results, strict=True))
+
+    def _check(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], rows: int) -> None:
+        """Kernels see bare pointers, so what torch would have checked is checked here. C checks the indices' values."""
+        dtype, device = self.compiled.dtype, inputs[0].device
+        for name, tensor, length in zip(self.inputs, inputs, self.input_lengths, strict=True):
+            if prod(tensor.shape[1:]) != length or tensor.dtype != dtype or tensor.device != device:
+                raise ValueError(
+                    f"{self.formula} needs {name} as {dtype} on {device} with rows of {length} numbers, but it is "
+                    f"{tensor.dtype} on {tensor.device} with the shape {list(tensor.shape)}."
+                )
+        if any(index.dtype != torch.int64 or index.shape != (rows,) or index.device != device for index in indices):
+            raise ValueError(f"{self.formula} needs int64 indices of one length, on the device of its inputs.")
+
+
 @cache
-def _compile(back_end: type[Compiled], formula: Formula, channels: int, dtype: torch.dtype) -> Compiled:
-    return back_end(trace(formula), channels, dtype)
-
-
-def run_fused(
-    back_end: type[Compiled],
-    formula: Formula,
-    channels: int,
-    inputs: Sequence[Tensor],
-    shapes: Sequence[Sequence[int]],
-    indices: Sequence[Tensor],
-) -> tuple[Tensor, ...]:
-    dtype, device = inputs[0].dtype, inputs[0].device
-    compiled = _compile(back_end, formula, channels, dtype)
-    rows = len(indices[0]) if indices else len(inputs[0])
-    # Kernels see bare pointers, so what torch would have checked is checked here. C checks the indices' values too.
-    found = [prod(shape[1:]) for shape in (*(inputs[slot].shape for slot in compiled.input_slots), *shapes)]
-    if found != compiled.row_lengths or any(tensor.dtype != dtype or tensor.device != device for tensor in inputs):
-        raise ValueError(
-            f"{formula} needs tensors of one dtype and device, and rows of {compiled.row_lengths}, not {found}."
-        )
-    if any(index.dtype != torch.int64 or index.shape != (rows,) or index.device != device for index in indices):
-        raise ValueError(f"{formula} needs int64 indices of one length, on the device of its inputs.")
-    return _Launch.apply((compiled, rows, [index.contiguous() for index in indices], shapes), *inputs)
+def fuse(back_end: type[Compiled], formula: Formula, channels: int, dtype: torch.dtype) -> Fused:
+    return Fused(back_end, formula, channels, dtype)

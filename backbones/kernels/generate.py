@@ -3,8 +3,7 @@
 from importlib.resources import files
 from itertools import zip_longest
 
-from backbones.kernels.formula import SHARED
-from backbones.kernels.program import Operand, Place, Program, row_length
+from backbones.kernels.program import SHARED_ROW, Operand, Place, Program, row_length
 
 
 def generate_c(program: Program, channels: int, single: bool, vector_bytes: int) -> str:
@@ -19,7 +18,7 @@ def generate_c(program: Program, channels: int, single: bool, vector_bytes: int)
     pointers = []
     for (name, at), pointer in writer.pointers.items():
         k = names.index(name)
-        row, bit = ("row", 1) if at is None else ("0", 2) if at == SHARED else (f"index[{at}][row]", 4 << at)
+        row, bit = ("row", 1) if at is None else ("0", 2) if at == SHARED_ROW else (f"index[{at}][row]", 4 << at)
         reached_by[k] |= bit
         pointers.append(f"real *{pointer} = data[{k}] + {row} * {lengths[k]};")
 

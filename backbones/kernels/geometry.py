@@ -33,7 +33,7 @@ def solid_harmonics(rows: Rows, vector: Block, degree: int) -> list[Block]:
 
 @dataclass(frozen=True)
 class Geometry(ABC):
-    """Vectors in units of the cutoff [pairs, 3] → harmonics [pairs, (degree + 1)²], radial basis [pairs, functions].
+    """From "vectors" [pairs, 3] in cutoffs to "harmonics" [pairs, (degree + 1)²] and "basis" [pairs, functions].
 
     One of the two carries the factor that falls to zero at the cutoff.
     """
@@ -42,15 +42,15 @@ class Geometry(ABC):
     functions: int
 
     def __call__(self, rows: Rows) -> None:
-        vector = rows.read(0, (3,))
+        vector = rows.read("vectors", (3,))
         squared = (vector * vector).sum(0)
         inverse = rows.apply("rsqrt", squared)
         length = squared * inverse
         inside = rows.apply("relu", 1 - length)
         harmonics = [component for block in solid_harmonics(rows, vector * inverse, self.degree) for component in block]
         factor = self.harmonics_factor(rows, inside)
-        rows.add(0, rows.stack([component * factor for component in (length * 0 + 1, *harmonics)]))
-        rows.add(1, self.basis(rows, length, inverse, self.basis_factor(inside)))
+        rows.add("harmonics", rows.stack([component * factor for component in (length * 0 + 1, *harmonics)]))
+        rows.add("basis", self.basis(rows, length, inverse, self.basis_factor(inside)))
 
     def harmonics_factor(self, rows: Rows, inside: Block) -> Block:
         return 1

@@ -1,14 +1,12 @@
 """A formula as a module, which picks its back end."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from backbones.kernels.c_launch import CCompiled
 from backbones.kernels.compiler import find_compiler
 from backbones.kernels.formula import Formula
-from backbones.kernels.fused import Compiled, run_fused
+from backbones.kernels.fused import Compiled, fuse
 from backbones.kernels.plain import TorchRows
 from backbones.kernels.triton_launch import TritonCompiled, wants_triton
 
@@ -28,15 +26,15 @@ class Kernel(Fusable):
             return None
         return TritonCompiled if wants_triton(operand) else CCompiled if operand.is_cpu and find_compiler() else None
 
-    def forward(
-        self,
-        inputs: Sequence[Tensor],
-        shapes: Sequence[Sequence[int]],  # of the outputs
-        indices: Sequence[Tensor] = (),  # each [rows]; without any, the first input has the loop's rows
-    ) -> Sequence[Tensor]:
-        if back_end := self.back_end(inputs[0]):
-            return run_fused(back_end, self.formula, self.channels, inputs, shapes, indices)
-        rows = TorchRows(inputs, shapes, indices, self.channels)
+    def forward(self, output_rows: int | None = None, **operands: Tensor | None) -> dict[str, Tensor]:
+        """The outputs by name. An operand that the formula does not read may be None.
+
+        `output_rows` is the length of the outputs that an index picks rows of. The others have the loop's rows.
+        """
+        first = next(operand for operand in operands.values() if operand is not None and operand.is_floating_point())
+        if back_end := self.back_end(first):
+            return fuse(back_end, self.formula, self.channels, first.dtype)(operands, output_rows)
+        rows = TorchRows(operands, self.channels, output_rows)
         self.formula(rows)
         return rows.outputs
 

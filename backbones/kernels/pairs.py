@@ -9,10 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from backbones.kernels.formula import Formula
 from backbones.kernels.kernel import Kernel
-from backbones.kernels.spline import Tabulated
+from backbones.kernels.spline import TABLE_ROWS, Tabulated
 
-FIRST, SECOND = 0, 1
-BOTH_WAYS = ((FIRST, SECOND, 1), (SECOND, FIRST, -1))  # sender, receiver, and the sign of the vector between them
+BOTH_WAYS = (("first", "second", 1), ("second", "first", -1))  # sender, receiver, and the sign of the vector between
 CHUNK_PAIRS = 100_000
 MOST_CHUNKS = 16  # each chunk returns a sum for every atom, so more of them would make the time quadratic
 
@@ -36,28 +35,28 @@ class RadialTable(nn.Module):
 
 
 class PairKernel(nn.Module):
-    """The formula's inputs are the radial weights, the harmonics, and then `atom_inputs` tensors of the atoms."""
+    """The formula reads "radial" and "harmonics" of the pairs, and tensors of the atoms at "first" and "second"."""
 
-    def __init__(self, formula: Formula, channels: int, atom_inputs: int) -> None:
+    def __init__(self, formula: Formula, channels: int) -> None:
         super().__init__()
-        self.exact, self.tabulated = Kernel(formula, channels), Kernel(Tabulated(formula, 2 + atom_inputs), channels)
+        self.exact, self.tabulated = Kernel(formula, channels), Kernel(Tabulated(formula), channels)
 
-    def forward(
-        self, radial: nn.Module, pairs: PairInputs, atoms: Sequence[Tensor], shapes: Sequence[Sequence[int]]
-    ) -> Sequence[Tensor]:
-        def part(first: Tensor, second: Tensor, harmonics: Tensor, basis: Tensor, *rows: Tensor) -> Sequence[Tensor]:
+    def forward(self, radial: nn.Module, pairs: PairInputs, atoms: int, **of_atoms: Tensor | None) -> dict[str, Tensor]:
+        def part(first: Tensor, second: Tensor, harmonics: Tensor, basis: Tensor, *rows: Tensor) -> dict[str, Tensor]:
+            operands = {"first": first, "second": second, "harmonics": harmonics, **of_atoms}
             if isinstance(radial, RadialTable):
-                return self.tabulated([radial.coefficients, harmonics, *atoms, basis], shapes, [first, second, *rows])
-            return self.exact([radial(basis), harmonics, *atoms], shapes, [first, second])
+                table_rows = dict(zip(TABLE_ROWS, rows, strict=True))
+                return self.tabulated(atoms, table=radial.coefficients, splines=basis, **table_rows, **operands)
+            return self.exact(atoms, radial=radial(basis), **operands)
 
         columns = (*pairs[:4], *pairs.table_rows)
         stores_nothing = isinstance(radial, RadialTable) and self.tabulated.back_end(pairs.harmonics)
         if stores_nothing or len(pairs.first) <= CHUNK_PAIRS:
             return part(*columns)
         # The backward pass computes each chunk again, so only one chunk's radial weights exist at a time.
-        count, totals = min(ceil(len(pairs.first) / CHUNK_PAIRS), MOST_CHUNKS), None
+        count = min(ceil(len(pairs.first) / CHUNK_PAIRS), MOST_CHUNKS)
+        totals: dict[str, Tensor] = {}
         for chunk in zip(*(column.chunk(count) for column in columns), strict=True):
             sums = checkpoint(part, *chunk, use_reentrant=False, preserve_rng_state=False)
-            totals = sums if totals is None else [total + more for total, more in zip(totals, sums, strict=True)]
-        assert totals is not None
+            totals = {name: totals[name] + more for name, more in sums.items()} if totals else sums
         return totals

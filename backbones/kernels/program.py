@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+SHARED_ROW = -1  # as a place's `at`: the operand has one row
+
 
 class Place(NamedTuple):
     """One component of an operand, in the row that `at` picks."""

@@ -12,7 +12,7 @@ from backbones.kernels.geometry import Geometry
 
 DEGREE = 5  # four continuous derivatives, and a table small enough to stay in the cache
 SUPPORT = DEGREE + 1  # rows of the table that one distance touches
-FIRST_ROW_INDEX = 2  # after the indices of the pair's atoms
+TABLE_ROWS = tuple(f"table_row_{k}" for k in range(SUPPORT))  # the names of the indices that pick them
 
 
 def _pieces() -> list[list[float]]:
@@ -28,7 +28,7 @@ def _pieces() -> list[list[float]]:
 class SplineGeometry(Geometry):
     """The harmonics of `exact`. The basis is 1, then the B-splines but the first, times `exact`'s envelope.
 
-    Input 1 holds the number of each pair's interval and the count of intervals.
+    The input "place" holds the number of each pair's interval and the count of intervals.
     """
 
     exact: Geometry
@@ -40,7 +40,7 @@ class SplineGeometry(Geometry):
         return self.exact.basis_factor(inside)
 
     def basis(self, rows: Rows, length: Block, inverse: Block, factor: Block) -> Block:
-        interval, intervals = rows.read(1, (2,))
+        interval, intervals = rows.read("place", (2,))
         t, values = length * intervals - interval, [(length * 0 + 1) * factor]
         for piece in _pieces()[1:]:
             value: Block = piece[-1]
@@ -52,24 +52,23 @@ class SplineGeometry(Geometry):
 
 @dataclass(frozen=True)
 class Tabulated:
-    """A formula over pairs whose input 0 has become a table. The B-splines are the input in `spline_slot`."""
+    """A formula over pairs whose input "radial" is looked up: from the inputs "table" and "splines"."""
 
     formula: Formula
-    spline_slot: int
 
     def __call__(self, rows: Rows) -> None:
-        self.formula(_LookupRows(rows, self.spline_slot))
+        self.formula(_LookupRows(rows))
 
 
 class _LookupRows(Rows):
-    def __init__(self, rows: Rows, spline_slot: int) -> None:
-        self.rows, self.spline_slot = rows, spline_slot
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
 
-    def read(self, slot: int, shape: tuple[int, ...], at: int | None = None, channelwise: bool = True) -> Block:
-        if slot:
-            return self.rows.read(slot, shape, at, channelwise)
-        splines = self.rows.read(self.spline_slot, (SUPPORT,), channelwise=False)
-        first, *others = (self.rows.read(0, shape, at=FIRST_ROW_INDEX + k) for k in range(SUPPORT))
+    def read(self, name: str, shape: tuple[int, ...] = (), at: str | None = None, channelwise: bool = True) -> Block:
+        if name != "radial":
+            return self.rows.read(name, shape, at, channelwise)
+        splines = self.rows.read("splines", (SUPPORT,), channelwise=False)
+        first, *others = (self.rows.read("table", shape, at=index) for index in TABLE_ROWS)
         # The B-splines sum to 1. Differences taken first spare the slope a cancellation that float32 would feel.
         return sum(
             ((row - first) * spline for row, spline in zip(others, splines[1:], strict=True)), first * splines[0]

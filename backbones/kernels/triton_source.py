@@ -1,7 +1,6 @@
 """Write a program as a Triton kernel. One instance takes a tile of rows and channels."""
 
-from backbones.kernels.formula import SHARED
-from backbones.kernels.program import Operand, Place, Program, row_length
+from backbones.kernels.program import SHARED_ROW, Operand, Place, Program, row_length
 
 _FUNCTIONS = {
     "sigmoid": "1 / (1 + tl.exp(-{0}))",
@@ -51,7 +50,7 @@ def generate_triton(program: Program, channels: int, single: bool) -> str:
     loaded: set[int] = set()
 
     def address(side: str, place: Place, operand: Operand) -> str:
-        row = "row" if place.at is None else "row * 0" if place.at == SHARED else f"row{place.at}"
+        row = "row" if place.at is None else "row * 0" if place.at == SHARED_ROW else f"row{place.at}"
         offset = f"{place.component * channels} + channel" if operand.channelwise else place.component
         return f"{side}{place.slot} + {row} * {row_length(operand, channels)} + {offset}"
 

@@ -12,7 +12,7 @@ from data_lmdb import Structure
 from data_lmdb.species import new_atoms
 from range_e3.attention import figures
 from range_e3.attention.response import binned, force_response
-from range_e3.attention.weights import STEPS, attention_weights, decompose, gate_curve
+from range_e3.attention.weights import STEPS, attention_weights, decompose, fragments_of, gate_curve
 from range_e3.force_field import ForceField
 from range_e3.tables import text_table, write_csv
 
@@ -45,6 +45,7 @@ def _weights(model: ForceField, structures: Mapping[int, Structure], out: Path) 
             new_atoms(structure.numbers, positions=structure.positions, cell=structure.cell, pbc=structure.pbc)
         )
         frames[-1].info["index"] = index
+        frames[-1].set_array("fragment", fragments_of(model, structure))
         for step, weights in attention_weights(model, structure).items():
             arrays[f"{step}_{index}"] = weights
             singular, leading = decompose(weights, masters)

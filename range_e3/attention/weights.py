@@ -1,15 +1,13 @@
 """The attention weights of one structure, their singular values, and the size gate."""
 
-from contextlib import ExitStack
-from typing import Any
-
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from data_lmdb import InputError, Structure, collate
 from range_e3.force_field import ForceField
 from range_e3.long_range import Range
+from range_e3.long_range.masters.recording import recorded_attention
+from range_e3.long_range.masters.sharing import Sharing
 
 STEPS = ("aggregate", "broadcast")
 
@@ -17,21 +15,25 @@ STEPS = ("aggregate", "broadcast")
 def attention_weights(model: ForceField, structure: Structure) -> dict[str, np.ndarray]:
     """α under "aggregate" [blocks, heads, masters, atoms]; β under "broadcast", with the self-loop as a last master.
 
-    α sums to 1 over atoms, and β over masters. β is as it leaves the softmax, before the size gate.
+    α sums to 1 over atoms, and β over masters. Where there are several fragments, α is the mean over their masters,
+    weighted by their sizes. β is as it leaves the softmax, before the size gate.
     """
     if not isinstance(model.long_range, Range):
         raise InputError(f"This model has long_range={model.config.long_range}, and so no attention weights.")
-    found: dict[str, list[Tensor]] = {step: [] for step in STEPS}
-    with ExitStack() as hooks, torch.no_grad():
-        for block in model.long_range.blocks.children():
-            for step in STEPS:
-
-                def record(module: nn.Module, inputs: Any, outputs: Any, step: str = step) -> None:
-                    found[step].append(outputs[1].permute(2, 1, 0))
-
-                hooks.enter_context(block.get_submodule(step).register_forward_hook(record))
+    with torch.no_grad(), recorded_attention(model.long_range) as blocks:
         model.energy(collate([structure]).to(model.device))
-    return {step: torch.stack(weights).cpu().numpy() for step, weights in found.items()}
+    found = {
+        "aggregate": torch.stack([block.mean_alpha() for block in blocks.values()]),
+        "broadcast": torch.stack([block.beta for block in blocks.values()]),
+    }
+    return {step: weights.permute(0, 3, 2, 1).cpu().numpy() for step, weights in found.items()}
+
+
+def fragments_of(model: ForceField, structure: Structure) -> np.ndarray:  # [atoms]
+    """Which set of masters each atom has, counted from 0."""
+    assert isinstance(model.long_range, Range)
+    batch = model.with_pairs(collate([structure]))
+    return Sharing(batch, model.long_range.fragments(batch)).fragment.numpy()
 
 
 def decompose(weights: np.ndarray, masters: int) -> tuple[np.ndarray, np.ndarray]:

@@ -16,8 +16,8 @@ from range_e3.training import DataConfig, RunConfig, TrainConfig, train
 logger = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
-# Both rods have charge +1, and the size gate is off: the atom count alone would tell them apart.
-MODEL = ModelConfig(cutoff=3.5, channels=32, edge_degree=2, size_gate=False)
+# Both rods have charge +1, so only the far end tells them apart.
+MODEL = ModelConfig(cutoff=3.5, channels=32, edge_degree=2)
 RECIPE = TrainConfig(epochs=50, batch_size=10, learning_rate=0.05)
 MODELS: dict[str, dict[str, Any]] = {"local": {"long_range": "none"}, "RANGE": {}, "equivariant": {"master_degree": 2}}
 

@@ -27,7 +27,7 @@ def predictions(
     """This rank's batches, which are cut the same for any number of ranks. With stress for labelled or bulk cells."""
     plan = plan_batches(sizes_of(data), np.arange(len(data)), None, BATCH_ATOMS)
     mine = [plan[number] for number in range(ranks.rank, len(plan), ranks.size)]
-    with closing(load_batches(data, mine, model.config.cutoff, workers)) as batches:
+    with closing(load_batches(data, mine, model.config.cutoff, workers, **model.long_range.grouping)) as batches:
         shown = tqdm(mine, desc="Evaluating", unit=" batches", leave=False, disable=not ranks.leads or None, delay=2)
         for indices, batch in zip(shown, batches, strict=True):
             stress = bool((batch.has_stress | batch.pbc.all(1)).any())

@@ -17,8 +17,9 @@ from backbones.linear import Linear, perceptron
 from data_lmdb import Batch
 from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
+from range_e3.domain import Domain
 from range_e3.long_range.base import LongRange
-from range_e3.long_range.frame import find_frame
+from range_e3.long_range.frame import check_frame, find_frame
 
 RANK = 8  # of the filters' bottleneck
 GAUSSIANS = 48
@@ -135,6 +136,9 @@ class Ewald(LongRange):
             return local.features, state
         update = self.blocks[str(layer)](features[SCALAR].flatten(1), state)  # beside the layer: it reads its input
         return local.features | {SCALAR: local.features[SCALAR] + update[:, None]}, state
+
+    def check(self, batch: Batch, domain: Domain | None) -> None:
+        check_frame(batch, domain, self.config.cutoff)
 
     def become_identity(self) -> None:
         for block in self.blocks.children():

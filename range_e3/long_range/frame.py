@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from data_lmdb import Batch
-from range_e3.lattice import Lattice
-from range_e3.long_range.encoding import centroid_offsets, structure_mean
+from data_lmdb import Batch, InputError
+from range_e3.domain import Domain
+from range_e3.lattice import Lattice, centroid_offsets, structure_mean
 
 DEGENERATE = 1e-8  # Å²; variances that are closer count as equal
+FASTEST_TURN = 200.0  # Å that the axes may carry atoms for each Å that one atom moves
 
 
 class Frame(NamedTuple):
@@ -21,14 +22,33 @@ class Frame(NamedTuple):
 
 def find_frame(batch: Batch) -> Frame:
     lattice, offsets = Lattice(batch), centroid_offsets(batch)
-    covariance = structure_mean((offsets[:, :, None] * offsets[:, None]).flatten(1), batch).view(-1, 3, 3)
-    # Periodic directions get the eigenvalue -1, below every variance.
-    directions = _eigenvectors(covariance + lattice.open_projector() - torch.eye(3).to(covariance))
+    directions = _eigenvectors(_covariance(batch, lattice, offsets))
     rank = ((~batch.pbc).cumsum(1) - 1).clamp(min=0)
     principal = directions.take_along_dim(rank[:, :, None], dim=1) * ~batch.pbc[:, :, None]
     along_cell = lattice.dual[batch.structure] @ batch.positions[:, :, None]
     along_principal = principal[batch.structure] @ offsets[:, :, None]
     return Frame(lattice.vectors + principal, (along_cell + along_principal)[:, :, 0])
+
+
+def check_frame(batch: Batch, domain: Domain | None, cutoff: float) -> None:
+    """Refuse a cell or a shape unlike those of training, and axes that turn so fast that they rule the forces."""
+    if domain is not None:
+        domain.check_shapes(batch, cutoff)
+        domain.check_cell_lengths(batch)
+    variances = torch.linalg.eigvalsh(_covariance(batch, Lattice(batch), centroid_offsets(batch)).detach())
+    lower, upper = variances[:, :-1], variances[:, 1:]
+    turn = (lower + upper) / (batch.sizes[:, None] * (upper - lower))
+    if ((upper - lower > DEGENERATE) & (turn > FASTEST_TURN)).any():
+        raise InputError(
+            "two of its principal moments are nearly equal. Ewald MP and Neural P3M follow the principal axes, so "
+            "their forces diverge there. Use masters for nearly symmetric structures."
+        )
+
+
+def _covariance(batch: Batch, lattice: Lattice, offsets: Tensor) -> Tensor:  # [structures, 3, 3] Å²
+    """Periodic directions get the eigenvalue -1, below every variance."""
+    covariance = structure_mean((offsets[:, :, None] * offsets[:, None]).flatten(1), batch).view(-1, 3, 3)
+    return covariance + lattice.open_projector() - torch.eye(3).to(covariance)
 
 
 def _eigenvectors(matrix: Tensor) -> Tensor:  # [structures, 3, 3] rows, by falling eigenvalue

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from data_lmdb import Batch
+from data_lmdb import Batch, InputError
 from range_e3.config import SMALLEST_MESH
 from range_e3.long_range.frame import find_frame
 
@@ -32,6 +32,16 @@ def covering_mesh(batch: Batch, cutoff: float) -> tuple[int, ...]:
     """With a spacing of at most the cutoff, the corners of a rectangular voxel lie well within reach of its point."""
     needed = (_box(batch)[0].norm(dim=2).amax(0) / cutoff).ceil().long().tolist()
     return tuple(map(max, needed, SMALLEST_MESH))
+
+
+def check_coverage(batch: Batch, mesh: tuple[int, ...], cutoff: float) -> None:
+    with torch.no_grad():
+        missed = len(batch.positions) - len(mesh_pairs(batch, mesh, cutoff).atom.unique())
+        if missed:
+            raise InputError(
+                f"{missed} of its atoms have no point of the {list(mesh)} mesh within {cutoff:g} Å. Train with "
+                f"model.mesh {list(covering_mesh(batch, cutoff))} or a larger model.mesh_cutoff, or use masters."
+            )
 
 
 def mesh_pairs(batch: Batch, mesh: tuple[int, ...], cutoff: float) -> MeshPairs:

@@ -14,8 +14,10 @@ from backbones.linear import Linear, two_layers
 from data_lmdb import Batch
 from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
+from range_e3.domain import Domain
 from range_e3.long_range.base import LongRange
-from range_e3.long_range.mesh import mesh_pairs
+from range_e3.long_range.frame import check_frame
+from range_e3.long_range.mesh import check_coverage, mesh_pairs
 
 GAUSSIANS = 32
 QUIET_START = 0.1  # of what the mesh adds to the atoms, so that a new model starts close to its backbone
@@ -33,10 +35,11 @@ class MeshState(NamedTuple):
 
 @dataclass(frozen=True)
 class TransferFormula:
-    """Σ_s f(d_st) c(d_st) x_s, from the rows that index 0 picks to those of index 1."""
+    """Σ_s f(d_st) c(d_st) x_s, from each sender s to its receiver t."""
 
     def __call__(self, rows: Rows) -> None:
-        rows.add(0, rows.read(0, (1,)) * rows.read(1, (1,), channelwise=False) * rows.read(2, (1,), at=0), at=1)
+        weight = rows.read("filter") * rows.read("nearness", channelwise=False)
+        rows.add("sums", weight * rows.read("values", at="sender"), at="receiver")
 
 
 class Transfer(nn.Module):
@@ -51,8 +54,8 @@ class Transfer(nn.Module):
         self.norm = nn.LayerNorm(channels)
 
     def forward(self, values: Tensor, state: MeshState, sender: Tensor, receiver: Tensor, receivers: int) -> Tensor:
-        inputs = [self.filter(state.basis), state.nearness, self.before(values)]
-        (summed,) = self.kernel(inputs, [(receivers, self.kernel.channels)], [sender, receiver])
+        weights = {"filter": self.filter(state.basis), "nearness": state.nearness}
+        summed = self.kernel(receivers, values=self.before(values), sender=sender, receiver=receiver, **weights)["sums"]
         return self.norm(self.after(summed))
 
 
@@ -113,7 +116,8 @@ class NeuralP3M(LongRange):
         scalars, points = features[SCALAR].flatten(1), len(batch) * prod(self.mesh)
         atom, point, distance = mesh_pairs(batch, self.mesh, self.config.mesh_cutoff)
         vectors = nn.functional.pad((distance / self.config.mesh_cutoff).to(scalars.dtype)[:, None], (0, 2))
-        nearness, basis = self.geometry([vectors], [(len(atom), 1), (len(atom), GAUSSIANS)])
+        geometry = self.geometry(vectors=vectors)
+        nearness, basis = geometry["harmonics"], geometry["basis"]
         # The mean of the atoms in reach, weighted so that none enters with a jump.
         total = self.empty.expand(points, -1).index_add(0, point, nearness * scalars.index_select(0, atom))
         mesh = total / nearness.new_ones(points, 1).index_add(0, point, nearness)
@@ -130,6 +134,10 @@ class NeuralP3M(LongRange):
 
     def energy(self, state: MeshState) -> Tensor:
         return self.output(self.norm(state.mesh)).view(len(state.pbc), -1).sum(1)
+
+    def check(self, batch: Batch, domain: Domain | None) -> None:
+        check_frame(batch, domain, self.config.cutoff)
+        check_coverage(batch, self.mesh, self.config.mesh_cutoff)
 
     def become_identity(self) -> None:
         writers = [self.output[-1], *(block.get_submodule("to_atoms.norm") for block in self.blocks.children())]

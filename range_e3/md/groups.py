@@ -22,7 +22,7 @@ class Bonding:
         self.structure, numbers = structure, structure.numbers
         if priors is None:
             batch, radii = collate([structure]), covalent_radii[numbers]
-            pairs = find_pairs(batch, 2 * BROKEN * radii.max())
+            pairs = find_pairs(batch, 2 * BROKEN * radii.max(), reach=np.inf)
             ends = np.stack([pairs.first, pairs.second], axis=1)
             stretch = pairs.vectors(batch).norm(dim=1).numpy() / radii[ends].sum(1)
             stretch[np.isin(numbers[ends], IONIC).any(1)] = np.inf

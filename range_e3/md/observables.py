@@ -82,7 +82,7 @@ class Observer:
         """Pairs in each shell, over those of an ideal gas of the same atoms in the same cell."""
         structure = replace(self.bonding.structure, positions=positions)
         batch = collate([structure])
-        pairs = find_pairs(batch, self.shells[-1])
+        pairs = find_pairs(batch, self.shells[-1], reach=np.inf)
         first, second, distances = pairs.first.numpy(), pairs.second.numpy(), pairs.vectors(batch).norm(dim=1).numpy()
         shares, curves = 4 / 3 * np.pi * np.diff(self.shells**3) / abs(np.linalg.det(structure.cell)), []
         for a, b in self.rdfs.values():

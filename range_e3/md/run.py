@@ -15,6 +15,7 @@ from ase import units
 from tqdm import tqdm
 
 from data_lmdb import InputError, collate
+from data_lmdb.errors import located
 from range_e3.force_field import ForceField
 from range_e3.freezing import freeze
 from range_e3.interruption import Interrupted, noting_signals
@@ -120,7 +121,8 @@ class Simulation:
         began = shown = self.saved_at = time.perf_counter()
         with noting_signals() as signals, tqdm(total=total, initial=first, unit=" steps", disable=None) as bar:
             while self.step < total and not signals:
-                self.state.step()
+                with located(f"At step {self.step + 1}"):  # the atoms can leave the model's domain
+                    self.state.step()
                 self.step += 1
                 self.watch()
                 self.record()

@@ -107,7 +107,7 @@ def _measure(
                 terms, measure(batch, indices[-1]).unflatten(0, (len(terms), len(batch))), strict=True
             ):
                 bonded[_kind(numbers, term)].append(values.numpy())
-        pairs = find_pairs(batch, cutoff)
+        pairs = find_pairs(batch, cutoff, reach=np.inf)
         chosen = unbonded(pairs.first, pairs.second, indices[0], indices[1], len(batch.numbers))
         kinds = batch.numbers[torch.stack([pairs.first, pairs.second], dim=1)[chosen]].sort(1).values
         distances = pairs.vectors(batch).norm(dim=1)[chosen]

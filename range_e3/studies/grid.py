@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from functools import cache
 from itertools import product
 from math import prod
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from data_lmdb import InputError
 from data_lmdb.errors import located
+from range_e3.config import FITTED_OPTIONS
 from range_e3.parsing import Parser, add_run_options, run_config
 from range_e3.training import RunConfig
 from range_e3.training.run_folder import FREE_OPTIONS
@@ -88,7 +89,12 @@ def plan(recipe: RunConfig, variants: Variants, seeds: Sequence[int]) -> list[Ce
                     raise InputError(f"{key} is not an option. Write data.NAME, model.NAME or train.NAME.")
                 options[section][option] = value
             configs[name] = run_config(parser.parse_object(options))
-        identity = {section: _changed(getattr(configs[name], section)) for section in ("data", "model", "train")}
+        # Every value counts, the defaults too: a result from before a default changed is another result.
+        identity = {
+            "data": asdict(configs[name].data),
+            "model": configs[name].model.resolved(**dict.fromkeys(FITTED_OPTIONS)),
+            "train": asdict(configs[name].train),
+        }
         paths = [("data", option) for option in FREE_OPTIONS["data"]] + [("train", "warm_start")]
         for section, option in paths:
             if path := identity[section].get(option):
@@ -104,11 +110,6 @@ def plan(recipe: RunConfig, variants: Variants, seeds: Sequence[int]) -> list[Ce
         for seed in seeds
         for name, config in configs.items()
     ]
-
-
-def _changed(options: Any) -> dict[str, Any]:
-    """Those off their defaults, so that a release with more options finds a study's folders again."""
-    return {field.name: value for field in fields(options) if (value := getattr(options, field.name)) != field.default}
 
 
 def _limit(cells: int) -> None:

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-from range_e3.config import SMOOTH_FEATURES
+from range_e3.config import PAPER_BLOCK
 from range_e3.parsing import Parser
 
+# A recipe may switch the size gate off for every method, where the atom count would give the answer away.
+_AS_PUBLISHED = {name: None for name in PAPER_BLOCK if name != "size_gate"}
 _MASTERS = {"long_range": "range", "master_degree": 0}
 METHODS: dict[str, dict[str, Any]] = {
     "local": {"long_range": "none"},
     "range": _MASTERS,
-    "range-paper": _MASTERS | {"range_variant": "paper"} | dict.fromkeys(SMOOTH_FEATURES),
+    "range-paper": _MASTERS | {"range_variant": "paper"} | _AS_PUBLISHED,
     "degree-2": _MASTERS | {"master_degree": 2},
     "ewald": {"long_range": "ewald"},
     "p3m": {"long_range": "p3m"},

@@ -6,9 +6,9 @@ from contextlib import closing
 from itertools import islice
 
 import numpy as np
-import torch
 
 from data_lmdb import Batch, Structure, load_batches, plan_batches, sizes_of
+from range_e3.force_field import ForceField
 from range_e3.ranks import Ranks
 from range_e3.training.config import RunConfig
 
@@ -33,13 +33,12 @@ class Feed:
         epochs = self.settings.epochs
         return sum(map(self.steps, range(1, epochs + 1))) if self.settings.batch_atoms else epochs * self.steps(1)
 
-    def load(
-        self, epoch: int, first_step: int, cutoff: float, device: torch.device
-    ) -> Generator[list[Batch], None, None]:
+    def load(self, epoch: int, first_step: int, model: ForceField) -> Generator[list[Batch], None, None]:
         """This rank's batches, step by step. Every rank takes every step, even where its share is empty."""
         (rank, size), accumulate = self.ranks, self.settings.accumulate
         plan = self.plan(epoch)[first_step * accumulate :]
         shares = (indices[rank::size] for indices in plan if len(indices) > rank)
-        with closing(load_batches(self.data, shares, cutoff, self.settings.workers, device)) as batches:
+        cutoff, workers, grouping = model.config.cutoff, self.settings.workers, model.long_range.grouping
+        with closing(load_batches(self.data, shares, cutoff, workers, model.device, **grouping)) as batches:
             for start in range(0, len(plan), accumulate):
                 yield list(islice(batches, sum(len(indices) > rank for indices in plan[start : start + accumulate])))

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from math import inf
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from data_lmdb.errors import located
 from range_e3.build import assemble
 from range_e3.calibration import Survey, calibrate
 from range_e3.config import ModelConfig
+from range_e3.domain import DomainSurvey
 from range_e3.force_field import ForceField
 from range_e3.long_range.mesh import covering_mesh
 from range_e3.model_file import load
@@ -25,7 +27,6 @@ MESH_SAMPLE = 1000  # structures
 
 
 def first_model(config: RunConfig, splits: Splits) -> ForceField:
-    """Reads each set once."""
     settings, data, options = config.train, config.data, config.model
     if settings.warm_start:
         model = _warm_model(settings.warm_start, config, splits)
@@ -35,22 +36,24 @@ def first_model(config: RunConfig, splits: Splits) -> ForceField:
             with located(f"{data.train}, structure {splits.train.indices[index]}"):
                 check_neighbours(structure, options.cutoff)
 
-        survey = Survey(splits.train, check)
+        survey = Survey(splits.train, options.cutoff, check)
         _require_labels("train", survey.summary, config)
-        calibration = calibrate(
-            survey, options.cutoff, options.charge_input, options.spin_input, splits.isolated_energies
-        )
+        calibration = calibrate(survey, options.charge_input, options.spin_input, splits.isolated_energies)
         model = assemble(_with_mesh(options, splits), calibration, settings.dtype, config.seed)
     reading = {name: getattr(data, name) for name in ("ignore_cell", "relative_to", "energy_unit", "length_unit")}
     model.calibration = replace(model.calibration, **reading)
 
-    for name, subset in splits.sets()[0 if settings.warm_start else 1 :]:
+    # A new model fits its own training data, unless its block follows principal axes or a mesh.
+    suits_its_data = not settings.warm_start and model.config.long_range not in ("ewald", "p3m")
+    for name, subset in splits.sets()[1 if suits_its_data else 0 :]:
         summary = Summary()
         for index, structure in zip(subset.indices, subset, strict=True):
             model.check(structure, f"{getattr(data, name) or data.train}, structure {index} (in the {name} set)")
             summary.add(structure)
         if name != "test":
             _require_labels(name, summary, config)
+    if model.long_range.reach < inf:
+        logger.info("Fragments share their masters up to a gap of %g Å.", model.long_range.reach)
     set_fused(model, settings.fused)
     return model.to(getattr(torch, settings.dtype))
 
@@ -78,11 +81,16 @@ def _warm_model(path: str, config: RunConfig, splits: Splits) -> ForceField:
     references = dict(zip(calibration.elements, calibration.reference_energies, strict=True))
     if any(references.get(number, energy) != energy for number, energy in splits.isolated_energies.items()):
         raise InputError(f"A warm start keeps the reference energies of {path}, but the isolated atoms here differ.")
+    survey = DomainSurvey(trained.config.cutoff, calibration.domain)
+    for index, structure in zip(splits.train.indices, splits.train, strict=True):
+        with located(f"{config.data.train}, structure {index}"):
+            survey.add(structure)
+    domain = survey.domain()
     if trained.config.long_range == "none":  # only the size gate uses the range, and it is new
         sizes = sizes_of(splits.train)
         trained.calibration = replace(calibration, atom_range=(int(sizes.min()), int(sizes.max())))
     options = _with_mesh(config.model, splits) if trained.config.long_range == "none" else config.model
-    model = continue_from(trained, options, config.seed)
+    model = continue_from(trained, options, config.seed, domain)
     if config.train.freeze_backbone and model.config.long_range == "none":
         raise InputError("With freeze_backbone and no long-range block, nothing is left to train.")
     return model

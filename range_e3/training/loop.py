@@ -11,6 +11,7 @@ import torch
 from range_e3.evaluation import measure
 from range_e3.interruption import Interrupted, noting_signals
 from range_e3.model_file import save, save_with_extras
+from range_e3.training.activity import block_activity
 from range_e3.training.feed import Feed
 from range_e3.training.loss import root, squared_loss
 from range_e3.training.monitoring import Monitor
@@ -68,7 +69,7 @@ class Loop:
 
     def train_epoch(self) -> None:
         progress, model = self.progress, self.trainer.model
-        with closing(self.feed.load(progress.epochs + 1, progress.steps, model.config.cutoff, model.device)) as steps:
+        with closing(self.feed.load(progress.epochs + 1, progress.steps, model)) as steps:
             asked = time.perf_counter()
             for batches in steps:
                 arrived = time.perf_counter()
@@ -112,6 +113,7 @@ class Loop:
             "train_loss": progress.loss_sum / progress.steps,
             "valid_loss": loss,
             "valid": errors.metrics(),
+            **block_activity(trainer.average, self.splits.valid),
             "seconds": progress.seconds + time.perf_counter() - self.saved_at,
             "seconds_per_step": seconds / progress.steps,
             "waiting_share": progress.seconds_waiting / seconds,

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 import yaml
 
 from data_lmdb import InputError, require_new_folder
-from range_e3.config import ModelConfig
+from range_e3.config import FITTED_OPTIONS, ModelConfig
+from range_e3.model_file import VERSION_1_OPTIONS
 from range_e3.saving import write_whole
 from range_e3.training.config import RunConfig
 from range_e3.training.splits import Splits
@@ -50,8 +51,13 @@ class RunFolder:
                 f"{self.path} holds a run without its checkpoint, so it cannot continue. Choose another --out; "
                 "train.warm_start goes on from its model."
             )
+        options = config.model
+        if "reach" not in stored["model"]:  # a version 1 run, whose defaults were those that its file holds
+            stored["model"] = VERSION_1_OPTIONS | stored["model"]
+            still_open = [name for name in (*VERSION_1_OPTIONS, "size_gate") if getattr(options, name) is None]
+            options = replace(options, **{name: stored["model"][name] for name in still_open})
         stored["model"] = _resolved(ModelConfig(**stored["model"]))
-        given = json.loads(json.dumps(asdict(config))) | {"model": _resolved(config.model)}
+        given = json.loads(json.dumps(asdict(config))) | {"model": _resolved(options)}
         changes = [f"seed was {stored['seed']}, not {config.seed}"] * (stored["seed"] != config.seed) + [
             f"{section}.{name} was {value}, not {given[section].get(name)}"
             for section in ("data", "model", "train")
@@ -92,5 +98,5 @@ class RunFolder:
 
 
 def _resolved(options: ModelConfig) -> dict[str, Any]:
-    """An open option and the value that it stands for are the same. Charge and spin inputs follow the data."""
-    return json.loads(json.dumps(asdict(options.completed(charge_input=None, spin_input=None))))
+    """An open option and the value that it stands for are the same. Those that follow the data stay open."""
+    return json.loads(json.dumps(options.resolved(**dict.fromkeys(FITTED_OPTIONS))))

@@ -12,7 +12,7 @@ model:
   radial_widths: [32, 32]
   masters: 4
   heads: 8
-  size_gate: false
+  size_gate: false  # for the paper's block too
 train:
   epochs: 250
   batch_size: 8

@@ -1,4 +1,4 @@
-# One change at a time. Give it after a recipe that has the size gate off:
+# One change at a time. Give it after a recipe:
 #   python scripts/ablate.py --config scripts/configs/carbon-chain.yaml --config scripts/studies/masters-ablation.yaml ...
 variants:
   recipe: {}

@@ -6,15 +6,14 @@ supercell has other longest waves, so its energy is no longer the multiple of it
 """
 
 from dataclasses import replace
-from math import pi
+from math import inf, pi
 
 import torch
 from torch import Tensor
 
 from backbones.kernels.geometry import envelope
 from data_lmdb import Batch, find_pairs
-from range_e3.lattice import Lattice
-from range_e3.long_range.encoding import structure_mean
+from range_e3.lattice import Lattice, structure_mean
 
 WINDOWS = 6
 REACH = 3.0  # largest |k| L / 2π: about 57 pairs of ±k, whatever the size and shape of a bulk cell
@@ -45,7 +44,7 @@ def _orders(
     points = replace(
         batch, positions=scaled_dual[:, 0] * 0, structure=each, sizes=torch.ones_like(each), cell=scaled_dual
     )
-    pairs = find_pairs(points, REACH)
+    pairs = find_pairs(points, REACH, reach=inf)
     counts = torch.bincount(pairs.first, minlength=len(batch))
     present = torch.arange(int(counts.max()), device=counts.device) < counts[:, None]
     orders = scaled_dual.new_zeros(*present.shape, 3)

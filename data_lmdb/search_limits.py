@@ -1,0 +1,49 @@
+"""What a neighbour search needs of a structure: a box, and few enough neighbours."""
+
+import numpy as np
+
+from data_lmdb.errors import InputError
+
+MAX_NEIGHBOURS = 5_000  # per atom; diamond has 1,300 within 12 Å
+MAX_COORDINATE = 1e8  # Å; cell shifts must fit vesin's 32-bit integers
+
+
+def search_box(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
+    """The periodic vectors, completed by unit vectors at right angles: the others may be zero or anything."""
+    if not pbc.any():
+        return np.eye(3)
+    box = cell.copy()
+    if np.isfinite(cell[pbc]).all():
+        _, singular_values, directions = np.linalg.svd(cell[pbc])
+        if singular_values.min() > 1e-6:
+            box[~pbc] = directions[len(singular_values) :]
+            return box
+    raise InputError(
+        f"it is periodic (pbc={pbc.tolist()}), but its cell {cell.tolist()} lacks an independent vector for each "
+        "periodic direction. Give the cell, or switch periodicity off for a molecule."
+    )
+
+
+def check_searchable(positions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float) -> None:
+    """Refuse, in linear time, a structure whose list would fill memory."""
+    if not np.abs(positions).max(initial=0) < MAX_COORDINATE:
+        raise InputError(f"a position is NaN or past the limit of {MAX_COORDINATE:g} Å. Check how it was made.")
+    if len(positions) <= MAX_NEIGHBOURS and not pbc.any():
+        return
+    inverse = np.linalg.inv(box)
+    heights = 1 / np.linalg.norm(inverse, axis=0)
+    if len(positions) * np.prod(2 * cutoff / heights[pbc] + 1) <= MAX_NEIGHBOURS:
+        return
+
+    # Counting atoms in bins about one cutoff wide sees a dense lump in a large cell, which the mean density hides.
+    widths = np.where(pbc, heights / np.maximum(1, heights // cutoff), cutoff)
+    fractions = positions @ inverse
+    bins = np.floor(np.where(pbc, fractions % 1, fractions) * heights / widths)
+    occupancy = np.unique(bins, axis=0, return_counts=True)[1]
+    density = (occupancy**2).sum() / len(positions) / widths.prod()
+    neighbours = density * 4 / 3 * np.pi * cutoff**3
+    if neighbours > MAX_NEIGHBOURS:
+        raise InputError(
+            f"it has about {neighbours:.2g} neighbours per atom within {cutoff:g} Å, past the limit of "
+            f"{MAX_NEIGHBOURS:,}. Check that the positions, the cell and the cutoff are in Å."
+        )

@@ -1,0 +1,95 @@
+"""Each master reads the atoms of its fragment, and those of near fragments."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from backbones.kernels import Kernel, Rows
+from backbones.linear import Linear, apply_linears
+from range_e3.config import ModelConfig
+from range_e3.long_range.masters.scores import Scores, bounded
+from range_e3.long_range.masters.sharing import Sharing
+
+SCORE_BOUND = 5.0  # one atom can outweigh 22,000 others, but no fragment swamps another through a faint link
+
+
+@dataclass(frozen=True)
+class WeightFormula:
+    """w_Ii = exp(s_Ii), and their sum over a fragment. A row is an atom, and the channels are the heads."""
+
+    masters: int
+    bounded: bool
+
+    def __call__(self, rows: Rows) -> None:
+        scores = rows.read("scores", (self.masters, 1))
+        weights = rows.apply("exp", bounded(rows, scores, SCORE_BOUND) if self.bounded else scores)
+        rows.add("weights", weights)
+        rows.add("totals", weights, at="fragment")
+
+
+@dataclass(frozen=True)
+class PoolFormula:
+    """Σ_i w_Ii v_i over a fragment. A row is an atom, and the channels are those of one head."""
+
+    masters: int
+    heads: int
+
+    def __call__(self, rows: Rows) -> None:
+        weights = rows.read("weights", (self.masters, self.heads), channelwise=False)
+        rows.add("sums", weights * rows.read("values", (self.heads,)), at="fragment")
+
+
+class Alpha(NamedTuple):
+    """The attention of the masters of fragment A: α_Ii = K_AB w_Ii / Σ_C K_AC Σ_{j in C} w_Ij, for an atom i in B."""
+
+    weights: Tensor  # [atoms, masters, heads] w
+    totals: Tensor  # [fragments, masters, heads] the denominator
+    sharing: Sharing
+
+    def average(self, sums: Tensor) -> Tensor:  # [fragments, masters, ..., channels] both
+        """Σ_i α_Ii v_i, from each fragment's own Σ_i w_Ii v_i."""
+        fragments, masters, heads = self.totals.shape
+        by_head = self.sharing.share(sums).view(fragments, masters, -1, heads, sums.shape[-1] // heads)
+        return (by_head / self.totals.view(fragments, masters, 1, heads, 1)).view_as(sums)
+
+
+class Aggregate(nn.Module):
+    def __init__(self, config: ModelConfig, channels: int, encoding: int) -> None:
+        super().__init__()
+        width = config.master_channels
+        self.encoded_values, self.bounded = config.encoded_values, bool(config.bounded_scores)
+        self.query = Linear(width, width)
+        self.key = Linear(channels + encoding, width)
+        self.value = Linear(channels + encoding if self.encoded_values else channels, width)
+        self.scores = Scores(config, self_loop=False)
+        self.weigh = Kernel(WeightFormula(config.masters, self.bounded), config.heads)
+        self.pool = Kernel(PoolFormula(config.masters, config.heads), width // config.heads)
+
+    def forward(
+        self,
+        scalars: Tensor,  # [atoms, channels] h_i
+        encoded: Tensor,  # [atoms, channels + encoding] h_i and e_i
+        masters: Tensor,  # [fragments, masters, master_channels] H_I
+        sharing: Sharing,
+    ) -> tuple[Tensor, Alpha]:  # the first like `masters`
+        """Σ_i α_Ii (V h_i + E_v e_i), from the scores a · σ(Q H_I + K h_i + E e_i)."""
+        inputs = [masters, encoded, encoded if self.encoded_values else scalars]
+        queries, keys, values = apply_linears([self.query, self.key, self.value], inputs)
+        scores = self.scores(atoms=keys, masters=queries, fragment=sharing.fragment)
+        if not self.bounded:
+            scores = scores - _largest(scores.detach(), sharing)  # or the exponential could overflow
+
+        weighed = self.weigh(len(sharing), scores=scores, fragment=sharing.fragment)
+        alpha = Alpha(weighed["weights"], sharing.share(weighed["totals"]), sharing)
+        pooled = self.pool(len(sharing), weights=alpha.weights, values=values, fragment=sharing.fragment)
+        return alpha.average(pooled["sums"]), alpha
+
+
+def _largest(scores: Tensor, sharing: Sharing) -> Tensor:  # [atoms, masters, heads] both
+    """The largest score in each atom's fragment."""
+    if len(sharing) == 1:
+        return scores.amax(0)
+    index = sharing.fragment[:, None, None].expand_as(scores)
+    zeros = scores.new_zeros(len(sharing), *scores.shape[1:])
+    return sharing.to_atoms(zeros.scatter_reduce(0, index, scores, "amax", include_self=False))

@@ -1,0 +1,159 @@
+"""The exchange between atoms and masters that follows a layer."""
+
+from math import inf
+from typing import NamedTuple
+
+import torch
+from e3nn.o3 import Irreps
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from backbones import SCALAR, Backbone, Edges, Features, LayerOutput
+from backbones.linear import Linear
+from data_lmdb import Batch, Fragments, InputError, find_pairs
+from data_lmdb.fragments import longest_link
+from range_e3.calibration import Calibration
+from range_e3.config import ModelConfig
+from range_e3.domain import Domain
+from range_e3.long_range.base import LongRange
+from range_e3.long_range.masters.aggregate import Aggregate
+from range_e3.long_range.masters.broadcast import Broadcast
+from range_e3.long_range.masters.cell_waves import cell_waves
+from range_e3.long_range.masters.encoding import Encoding, encoding_size
+from range_e3.long_range.masters.placement import place_in_fragments, place_in_structures
+from range_e3.long_range.masters.sharing import Sharing
+from range_e3.long_range.masters.size_gate import SizeGate
+from range_e3.long_range.masters.tensors import MasterTensors
+
+QUIET_START = 0.05  # of a residual update's weights, so that a new model starts close to its backbone
+
+
+class RangeState(NamedTuple):
+    sharing: Sharing
+    edges: Edges
+    encoding: Tensor  # [atoms, encoding] e_i
+    direction: Tensor | None  # [atoms, 3] u_i / ρ
+    gate: Tensor | None  # [fragments, masters, 1] λ_I
+    masters: Tensor  # [fragments, masters, master_channels] H_I
+
+
+class RangeBlock(nn.Module):
+    def __init__(self, config: ModelConfig, features: Irreps, environment: Irreps, mean_neighbours: float) -> None:
+        super().__init__()
+        channels, width, encoding = features.count(SCALAR), config.master_channels, encoding_size(config)
+        self.residual, self.direct_path = config.residual, config.direct_path
+        # Training can shrink a learned gain and move the bias to SiLU's flat minimum, where no gradient revives it.
+        learned_norms = not config.fixed_norms
+        self.aggregate = Aggregate(config, channels, encoding)
+        self.master_norm = nn.LayerNorm(width, elementwise_affine=learned_norms)
+        self.broadcast = Broadcast(config, channels, encoding)
+        self.hidden = Linear(width, width)
+        self.atom_norm = nn.LayerNorm(width, elementwise_affine=learned_norms)
+        self.output = Linear(width, channels, start=QUIET_START if config.residual else 1.0)
+        self.tensors = None
+        if config.master_degree:
+            self.tensors = MasterTensors(config, features, environment, encoding, mean_neighbours, QUIET_START)
+
+    def forward(self, local: LayerOutput, state: RangeState) -> tuple[Features, RangeState]:
+        features, fragment = local.features, state.sharing.fragment
+        scalars = features[SCALAR].flatten(1)
+        encoded = torch.cat([scalars, state.encoding], dim=1)
+
+        # H_I ← H_I + σ(LN(Σ_i α_Ii v_i))
+        pooled, alpha = self.aggregate(scalars, encoded, state.masters, state.sharing)
+        if self.tensors is not None:
+            atoms = self.tensors.describe_atoms(local, scalars, encoded, state.direction, state.edges)
+            tensors, invariants = self.tensors.aggregate(atoms, alpha)
+            pooled = pooled + invariants
+        masters = silu(self.master_norm(pooled))
+        if self.residual:
+            masters = masters + state.masters
+
+        # h_i ← h_i + W2 (asinh m_i + σ(LN(W1 m_i)))
+        message, beta = self.broadcast(scalars, state.encoding, encoded, masters, state.gate, fragment)
+        if self.tensors is not None:
+            features, overlaps = self.tensors.broadcast(atoms, beta, tensors, state.gate, fragment, features)
+            message = message + overlaps
+        hidden = silu(self.atom_norm(self.hidden(message)))
+        # A large constant in W1 m drowns all else in the norm. Training finds that, but cannot close the direct path.
+        update = self.output(torch.asinh(message) + hidden if self.direct_path else hidden)
+        scalars = scalars + update if self.residual else update
+        return features | {SCALAR: scalars[:, None]}, state._replace(masters=masters)
+
+
+class Range(LongRange):
+    def __init__(self, config: ModelConfig, backbone: Backbone, calibration: Calibration) -> None:
+        super().__init__()
+        self.config, self.encoding = config, Encoding(config)
+        self.reach = config.resolved()["reach"]
+        self.molecules = bool(config.has_fragments and config.encode_molecules and self.uses_placement)
+        if self.molecules and (longest := longest_link(calibration.elements)) > config.cutoff:
+            raise InputError(
+                f"encode_molecules needs the bonds of these elements within the cutoff, which takes {longest:.1f} Å. "
+                "Raise the cutoff, or leave that option out."
+            )
+        self.masters = nn.Parameter(torch.randn(config.masters, config.master_channels))
+        self.gate = None
+        if config.size_gate and config.masters > 1:
+            self.gate = SizeGate(config.masters, calibration.atom_range)
+        self.blocks = nn.ModuleDict()
+        for layer in sorted(set(config.range_layers or ())):
+            irreps = backbone.layer_irreps[layer], backbone.environment_irreps[layer]
+            self.blocks[str(layer)] = RangeBlock(config, *irreps, calibration.mean_neighbours)
+
+    @property
+    def uses_placement(self) -> bool:
+        return bool(self.config.encoding or (self.config.solid_harmonics and self.config.master_degree))
+
+    def fragments(self, batch: Batch) -> Fragments | None:
+        return None if self.reach == inf or batch.pairs is None else batch.pairs.fragments
+
+    def start(self, batch: Batch, edges: Edges, features: Features) -> RangeState:
+        sharing = Sharing(batch, self.fragments(batch))
+        encoding, direction = self._encode(batch, sharing)
+        gate = None if self.gate is None else self.gate(batch.sizes, batch.pbc.any(1))[:, :, None]
+        return RangeState(sharing, edges, encoding, direction, gate, self.masters.expand(len(sharing), -1, -1))
+
+    def exchange(
+        self, layer: int, features: Features, local: LayerOutput, state: RangeState
+    ) -> tuple[Features, RangeState]:
+        return self.blocks[str(layer)](local, state) if str(layer) in self.blocks else (local.features, state)
+
+    def check(self, batch: Batch, domain: Domain | None) -> None:
+        if domain is None:
+            return
+        if self.config.periodic_encoding:
+            domain.check_cell_sizes(batch)
+        if self.reach == inf:
+            domain.check_shapes(batch, self.config.cutoff)
+        elif self.uses_placement and batch.pbc.any():
+            pairs = find_pairs(batch, self.config.cutoff, **self.grouping) if batch.pairs is None else batch.pairs
+            placed = pairs.molecules if self.molecules else pairs.fragments
+            assert placed is not None
+            domain.check_endless_fragments(placed)
+
+    def become_identity(self) -> None:
+        if not self.config.residual:
+            raise InputError("A block that replaces the features cannot begin as the identity. Set residual to true.")
+        for block in self.blocks.children():
+            assert isinstance(block, RangeBlock)
+            writers = [block.output] if block.tensors is None else [block.output, block.tensors.write_back]
+            for weight in nn.ModuleList(writers).parameters():
+                nn.init.zeros_(weight)
+
+    def penalty(self) -> Tensor | float:
+        return 0.0 if self.gate is None else self.gate.penalty()
+
+    def _encode(self, batch: Batch, sharing: Sharing) -> tuple[Tensor, Tensor | None]:  # as in `RangeState`
+        encoding, direction = self.masters.new_zeros(len(batch.positions), 0), None
+        if self.uses_placement:
+            if self.molecules:
+                assert batch.pairs is not None
+                sharing = Sharing(batch, batch.pairs.molecules)
+            placement = place_in_structures(batch) if self.reach == inf else place_in_fragments(batch, sharing)
+            gaussians, direction = self.encoding(placement, sharing.fragment, self.masters.dtype)
+            if self.config.encoding:
+                encoding = gaussians
+        if self.config.periodic_encoding:
+            encoding = torch.cat([encoding, cell_waves(batch).to(encoding.dtype)], dim=1)
+        return encoding, direction

@@ -1,0 +1,90 @@
+"""Where an atom sits in its fragment: its offset u_i from the centroid, and the fragment's radius ρ.
+
+Both depend on the geometry alone. Linked fragments move smoothly to their joint centroid and radius. A fragment that
+nears its own image grows without bound, so a wire, a slab and bulk all have u_i / ρ = 0 and 1 / ρ = 0.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from data_lmdb import Batch, Fragments
+from range_e3.lattice import centroid_offsets, structure_mean
+from range_e3.long_range.masters.sharing import Sharing
+
+SMALLEST_SQUARE = 1.0  # Å², added to ρ², so that one atom has a radius
+FADING_SQUARE = 1e4  # Å²; past it ρ² grows as a cube, which makes the last step to an endless fragment smooth
+ENDLESS_SQUARE = 1e10  # Å²; as good as infinite
+ENDLESS_GROUNDING = 1e30  # outweighs any conductance
+
+
+class Placement(NamedTuple):
+    offsets: Tensor  # [atoms, 3] u_i in Å
+    inverse_radius: Tensor  # [fragments, 1] 1 / ρ in 1/Å
+
+
+def place_in_structures(batch: Batch) -> Placement:
+    """For an infinite reach. Offsets along periodic directions are dropped, so this does depend on the pbc flags."""
+    offsets = centroid_offsets(batch)
+    mean_square = structure_mean(offsets.square().sum(1, keepdim=True), batch)
+    return Placement(offsets, (mean_square + SMALLEST_SQUARE).rsqrt())
+
+
+def place_in_fragments(batch: Batch, sharing: Sharing) -> Placement:
+    fragments = sharing.fragments
+    assert fragments is not None
+    positions = batch.positions if fragments.image is None else batch.positions + batch.translations(fragments.image)
+    if sharing.links is None:
+        sizes = sharing.sizes[:, None]
+        offsets = positions - sharing.to_atoms(sharing.sum(positions) / sizes)
+        squared_radius = sharing.sum(offsets.square()).sum(1, keepdim=True) / sizes + SMALLEST_SQUARE
+    else:
+        offsets, squared_radius = _linked_placement(batch, positions, fragments, sharing)
+    excess = torch.relu(squared_radius - FADING_SQUARE)
+    inverse_radius = (squared_radius + excess**3 / FADING_SQUARE**2).rsqrt()
+    if fragments.endless is not None:
+        inverse_radius = inverse_radius.masked_fill(fragments.endless[:, None], 0)
+    return Placement(offsets, inverse_radius)
+
+
+def _linked_placement(
+    batch: Batch,
+    positions: Tensor,  # [atoms, 3], with each fragment whole
+    fragments: Fragments,
+    sharing: Sharing,
+) -> tuple[Tensor, Tensor]:  # [atoms, 3] u_i; [fragments, 1] ρ²
+    """Two least-squares problems. A link from fragment A to fragment B has the mismatch δ = c_B + winding - c_A.
+
+    The centroids c minimise  Σ_i |r_i - c_A(i)|² + Σ_links g |δ|².
+    φ = 1 / ρ² solves  m_A φ_A + Σ_links g (φ_A - φ_B) = n_A,  with m_A = Σ_i (|u_i|² + 1 Å²) + Σ_links g |δ|² / 2.
+    """
+    assert sharing.links is not None
+    pairs, first, second = sharing.links.pairs, sharing.first, sharing.second
+    sizes, g = sharing.sizes.double(), sharing.conductance[:, None]
+    if fragments.endless is not None:  # an endless fragment has no centroid to pull on, nor has one that joins it
+        finite = _solve_with_zero_where_endless(sharing, sizes[:, None], fragments)
+        g = g * finite[first] * finite[second]
+
+    # A link can lead to another image of its second fragment than the one that `positions` holds.
+    cells = pairs.shift
+    if fragments.image is not None:
+        cells = cells + fragments.image[pairs.first] - fragments.image[pairs.second]
+    winding = batch.translations(cells, pairs.first)
+
+    pull = (g * winding).masked_fill((first == second)[:, None], 0)  # within one fragment the two ends cancel
+    centroids = sharing.network(sizes, g[:, 0]).solve(sharing.sum(positions) + sharing.to_both_ends(pull, -pull))
+    offsets = positions - sharing.to_atoms(centroids)
+
+    mismatch = centroids[second] + winding - centroids[first]
+    tension = g * mismatch.square().sum(1, keepdim=True) / 2
+    m = sharing.sum(offsets.square().sum(1, keepdim=True) + SMALLEST_SQUARE) + sharing.to_both_ends(tension, tension)
+    phi = _solve_with_zero_where_endless(sharing, m, fragments)
+    return offsets, 1 / phi.clamp(min=1 / ENDLESS_SQUARE)
+
+
+def _solve_with_zero_where_endless(sharing: Sharing, m: Tensor, fragments: Fragments) -> Tensor:  # [fragments, 1] both
+    """x with m_A x_A + Σ_links g (x_A - x_B) = n_A."""
+    if fragments.endless is not None:
+        m = m.masked_fill(fragments.endless[:, None], ENDLESS_GROUNDING)
+    return sharing.network(m[:, 0], sharing.conductance).solve(sharing.sizes.double()[:, None])

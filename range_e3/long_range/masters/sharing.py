@@ -1,0 +1,67 @@
+"""Which atoms a set of masters belongs to, and how near fragments share theirs.
+
+Each fragment has its own masters. A link between two fragments has a conductance g that is zero at the reach and as
+good as infinite at the cutoff. Sums over atoms pass through K = (diag(n) + Laplacian(g))⁻¹, so distant fragments keep
+their own, and nothing jumps when two merge.
+"""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from data_lmdb import Batch, Fragments
+from range_e3.long_range.masters.network import Network, build_network
+
+LARGEST_CONDUCTANCE = 1e12  # two fragments then differ by n / 1e12, and float64 still resolves that difference
+
+
+def conductance(length: Tensor, cutoff: float, reach: float) -> Tensor:  # [links] both
+    """g = ((1 - t) / t)⁴, with t = (r - cutoff) / (reach - cutoff)."""
+    t = ((length - cutoff) / (reach - cutoff)).clamp(0, 1)
+    return (1 - t) ** 4 / (t**4 + 1 / LARGEST_CONDUCTANCE)
+
+
+class Sharing:
+    def __init__(self, batch: Batch, fragments: Fragments | None) -> None:
+        """Without `fragments`, each structure counts as one."""
+        self.fragments, self.links = fragments, None
+        self.fragment, self.sizes = batch.structure, batch.sizes  # [atoms], [fragments]
+        if fragments is None:
+            return
+        self.fragment, self.sizes, self.links = fragments.of_atom, fragments.sizes, fragments.links
+        if self.links is not None:
+            pairs = self.links.pairs
+            self.first, self.second = self.fragment[pairs.first], self.fragment[pairs.second]
+            length = pairs.vectors(batch).norm(dim=1) / self.links.unit
+            self.conductance = conductance(length, fragments.cutoff, fragments.reach)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def sum(self, values: Tensor) -> Tensor:  # [atoms, columns] → [fragments, columns]
+        if len(self) == 1:
+            return values.sum(0, keepdim=True)
+        return values.new_zeros(len(self), values.shape[1]).index_add(0, self.fragment, values)
+
+    def to_atoms(self, values: Tensor) -> Tensor:  # [fragments, ...] → [atoms or 1, ...]
+        return values if len(self) == 1 else values.index_select(0, self.fragment)
+
+    def share(self, sums: Tensor) -> Tensor:  # [fragments, ...] both
+        """Σ_B K_AB sums_B, up to a factor for each fragment. Use it in a ratio, where that factor cancels."""
+        if self.links is None:
+            return sums
+        return self._K.solve(sums.flatten(1).double()).to(sums.dtype).view_as(sums)
+
+    @cached_property
+    def _K(self) -> Network:
+        return self.network(self.sizes.double(), self.conductance)
+
+    def network(self, grounding: Tensor, conductance: Tensor) -> Network:  # [fragments], [links]
+        assert self.links is not None
+        return build_network(grounding, conductance, self.first, self.second, self.links)
+
+    def to_both_ends(self, at_first: Tensor, at_second: Tensor) -> Tensor:  # [links, columns] both
+        """The sums [fragments, columns] of what the links give to the fragments at their ends."""
+        zeros = torch.zeros(len(self), at_first.shape[1], dtype=at_first.dtype, device=at_first.device)
+        return zeros.index_add(0, self.first, at_first).index_add(0, self.second, at_second)
