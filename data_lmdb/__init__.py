@@ -4,7 +4,6 @@ from data_lmdb.batch import Batch, Fragments, Links, Pairs, collate
 from data_lmdb.dataset import Dataset
 from data_lmdb.errors import InputError, require_new_folder
 from data_lmdb.fingerprints import fingerprint
-from data_lmdb.fragments import find_fragments, find_molecules
 from data_lmdb.loading import load_batches
 from data_lmdb.marks import marked_sets
 from data_lmdb.named_sets import NAMED_SETS
@@ -33,8 +32,6 @@ __all__ = [
     "Summary",
     "check_neighbours",
     "collate",
-    "find_fragments",
-    "find_molecules",
     "find_pairs",
     "fingerprint",
     "load_batches",

@@ -59,9 +59,18 @@ class Pairs(_Tensors):
         vectors = batch.positions.index_select(0, self.second) - batch.positions.index_select(0, self.first)
         return vectors + batch.translations(self.shift, self.first) if batch.may_be_periodic else vectors
 
+    def lengths(self, batch: "Batch") -> np.ndarray:  # [pairs] Å
+        """For a batch on the CPU, and without gradients. On a small molecule NumPy takes a third of torch's time."""
+        positions, first = batch.positions.detach().numpy(), self.first.numpy()
+        vectors = positions.take(self.second.numpy(), axis=0) - positions.take(first, axis=0)
+        if batch.pbc.numpy().any():
+            vectors += batch.translations(self.shift, self.first).detach().numpy()
+        return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+
     def shorter_than(self, length: float, batch: "Batch") -> "Pairs":
-        (kept,) = (self.vectors(batch).square().sum(1) < length**2).nonzero(as_tuple=True)
-        return Pairs(*(column.index_select(0, kept) for column in (self.first, self.second, self.shift)))
+        (kept,) = (self.lengths(batch) < length).nonzero()
+        columns = (self.first, self.second, self.shift)
+        return Pairs(*(torch.from_numpy(column.numpy().take(kept, axis=0)) for column in columns))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -1,6 +1,7 @@
 """Find a batch's fragments and the links between them. This runs on the host, beside the neighbour search."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
@@ -37,25 +38,37 @@ class Contacts(NamedTuple):
         return self.shift[:, : image.shape[1]] + image[self.first] - image[self.second]
 
 
+def grouped(batch: Batch, pairs: Pairs, cutoff: float, reach: float, molecules: bool) -> Pairs:
+    """`pairs`, which are exactly those within the cutoff, with their fragments and molecules. Those are on the CPU."""
+    fragments, bonded = None, None
+    if molecules:
+        parts, bonded = find_molecules(batch, pairs)
+        if reach < inf and len(bonded) == len(batch) and find_contacts(batch, parts, reach) is None:
+            fragments = replace(bonded, cutoff=cutoff, reach=reach)  # each structure is one molecule, far from itself
+    if reach < inf and fragments is None:
+        fragments = find_fragments(batch, pairs, cutoff, reach)
+    return Pairs(pairs.first, pairs.second, pairs.shift, fragments=fragments, molecules=bonded)
+
+
 def find_fragments(batch: Batch, pairs: Pairs, cutoff: float, reach: float) -> Fragments:
-    """`pairs` are exactly those within the cutoff. The result is on the CPU."""
     parts = joined_atoms(batch, pairs)
     return _assemble(parts, find_contacts(batch, parts, reach), cutoff, reach)
 
 
-def find_molecules(batch: Batch, pairs: Pairs) -> Fragments:
-    """The fragments that covalent bonds join. `pairs` must reach the `longest_link` of the elements."""
+def find_molecules(batch: Batch, pairs: Pairs) -> tuple[Components, Fragments]:
+    """What covalent bonds join. `pairs` must reach the `longest_link` of the elements."""
     if not batch.positions.is_cpu:
         batch, pairs = batch.to("cpu"), pairs.to("cpu")
     first, second, shift = pairs.first.numpy(), pairs.second.numpy(), pairs.shift.numpy()
     radii = covalent_radii[batch.numbers.numpy()]
-    unit, vectors = radii[first] + radii[second], pairs.vectors(batch).detach().numpy()
-    length = np.sqrt(np.einsum("ij,ij->i", vectors, vectors)) / unit
-    near = Contacts(first, second, shift, length).pick(np.flatnonzero(length < BROKEN))
-    bonds = near.pick(near.length < BONDED)
-    parts = connected_components(len(radii), bonds.first, bonds.second, bonds.shift[:, : _axes(batch)])
-    links = None if len(bonds.first) == len(near.first) else _linking(near, parts)
-    return _assemble(parts, links, BONDED, BROKEN, radii)
+    length = pairs.lengths(batch) / (radii[first] + radii[second])
+    (bonds,), (stretched,) = (length < BONDED).nonzero(), ((length >= BONDED) & (length < BROKEN)).nonzero()
+    axes = _axes(batch)
+    parts = connected_components(len(radii), first[bonds], second[bonds], shift[bonds, :axes])
+    links = None
+    if len(stretched) and (axes or len(parts.endless) > len(batch)):
+        links = _linking(Contacts(first, second, shift, length).pick(stretched), parts)
+    return parts, _assemble(parts, links, BONDED, BROKEN, radii)
 
 
 def longest_link(elements: Sequence[int]) -> float:

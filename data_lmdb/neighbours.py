@@ -1,6 +1,5 @@
 """Half neighbour lists that never truncate, from vesin or torch-cluster."""
 
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import Literal
 
@@ -10,7 +9,7 @@ import vesin
 
 from data_lmdb.batch import Batch, Pairs
 from data_lmdb.errors import InputError, located
-from data_lmdb.fragments import find_fragments, find_molecules
+from data_lmdb.fragments import grouped
 from data_lmdb.search_limits import MAX_COORDINATE, MAX_NEIGHBOURS, check_searchable, search_box
 from data_lmdb.structure import Structure
 
@@ -38,10 +37,7 @@ def find_pairs(
     if method not in ("vesin", "torch-cluster"):
         raise InputError(f"The neighbour method {method!r} is unknown. Choose auto, vesin or torch-cluster.")
     pairs = _vesin_pairs(batch, cutoff) if method == "vesin" else _cluster_pairs(batch, cutoff)
-    if reach != np.inf:
-        pairs = replace(pairs, fragments=find_fragments(batch, pairs, cutoff, reach or USUAL_REACH * cutoff))
-    if molecules:
-        pairs = replace(pairs, molecules=find_molecules(batch, pairs))
+    pairs = grouped(batch, pairs, cutoff, reach or USUAL_REACH * cutoff, molecules)
     return pairs if batch.positions.is_cpu else pairs.to(batch.positions.device)
 
 

@@ -1,5 +1,7 @@
 """What a neighbour search needs of a structure: a box, and few enough neighbours."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from data_lmdb.errors import InputError
@@ -12,11 +14,18 @@ def search_box(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
     """The periodic vectors, completed by unit vectors at right angles: the others may be zero or anything."""
     if not pbc.any():
         return np.eye(3)
+    return _search_box(cell.astype(np.float64).tobytes(), pbc.astype(bool).tobytes())
+
+
+@lru_cache(maxsize=8)  # one call of a model asks several times, and MD always for the same cell
+def _search_box(cell_bytes: bytes, pbc_bytes: bytes) -> np.ndarray:
+    cell, pbc = np.frombuffer(cell_bytes).reshape(3, 3), np.frombuffer(pbc_bytes, dtype=bool)
     box = cell.copy()
     if np.isfinite(cell[pbc]).all():
         _, singular_values, directions = np.linalg.svd(cell[pbc])
         if singular_values.min() > 1e-6:
             box[~pbc] = directions[len(singular_values) :]
+            box.flags.writeable = False
             return box
     raise InputError(
         f"it is periodic (pbc={pbc.tolist()}), but its cell {cell.tolist()} lacks an independent vector for each "

@@ -32,7 +32,7 @@ def shape_of(structure: Structure, cutoff: float) -> Shape:
     gap = _gap(batch, parts, cutoff) if len(parts.endless) > 1 else 0.0
     is_one_molecule = False
     if len(parts.endless) == 1 and not endless_directions and longest_link(structure.numbers.tolist()) <= cutoff:
-        molecules = find_molecules(batch, pairs)
+        _, molecules = find_molecules(batch, pairs)
         is_one_molecule = len(molecules) == 1 and molecules.endless is None
     return Shape(int(structure.pbc.sum()), endless_directions, gap, is_one_molecule)
 

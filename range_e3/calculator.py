@@ -42,6 +42,8 @@ class Calculator(calculator.Calculator):
         return self._predictor.model
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        if self.atoms is not None and _moved(self.atoms, atoms, tol):
+            return ["positions"]  # ASE's comparison takes a tenth of a small molecule's forces
         # ASE does not watch `info`, and would hand back the result of the previous charge or spin.
         structure = Structure.from_atoms(atoms)
         changed = [] if (structure.charge, structure.spin) == self._state else ["info"]
@@ -64,7 +66,8 @@ class Calculator(calculator.Calculator):
         # In a periodic cell it costs little, and a barostat asks for it after the forces.
         with_stress = has_volume and ("stress" in properties or bool(structure.pbc.any()))
         with torch.inference_mode(False):
-            prediction = self._predictor(collate([structure]).to(self.model.device), stress=with_stress)
+            batch, device = collate([structure]), self._predictor.weights[0].device
+            prediction = self._predictor(batch if device.type == "cpu" else batch.to(device), stress=with_stress)
         energy = prediction.energy.item()
         if not math.isfinite(energy + prediction.forces.sum().item()):
             raise InputError("The energy or a force is not finite. Check that no two atoms are in the same place.")
@@ -72,3 +75,7 @@ class Calculator(calculator.Calculator):
         if prediction.stress is not None:
             self.results["stress"] = full_3x3_to_voigt_6_stress(prediction.stress[0].cpu().numpy())
         self._state = (structure.charge, structure.spin)
+
+
+def _moved(before: Atoms, after: Atoms, tolerance: float) -> bool:
+    return len(before) != len(after) or bool((abs(after.positions - before.positions) > tolerance).any())

@@ -20,7 +20,6 @@ PAPER_BLOCK = {
     "absolute_lengths": False,
     "encoded_values": False,
     "residual": False,
-    "fixed_norms": False,
     "direct_path": False,
     "size_gate": True,
 }
@@ -132,10 +131,8 @@ class ModelConfig(BackboneConfig):
     """Let the encoding enter the values as well as the scores."""
     residual: bool | None = None
     """Add to the features of atoms and masters, in place of replacing them."""
-    fixed_norms: bool | None = None
-    """Layer norms without a learned gain and bias, through which training can silence a block."""
     direct_path: bool | None = None
-    """Let an atom's message bypass the hidden layer too, which training can otherwise saturate."""
+    """Let messages also bypass the layer norms, through which training can silence a block."""
     size_gate: bool | None = None
     """Weight all masters but the first by a learned function of the number of atoms."""
     ewald_cutoff: float = 0.6

@@ -24,7 +24,6 @@ VERSION_1_OPTIONS = {
     "reach": inf,
     "encode_molecules": False,
     "bounded_scores": False,
-    "fixed_norms": False,
     "direct_path": False,
 }
 """Version 1 had none of these options. Its masters are those that these values give."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -26,11 +27,12 @@ class _PaddedPairs(Pairs):
     @classmethod
     def of(cls, pairs: Pairs, length: int, atom: int, radius: float) -> "_PaddedPairs":
         """Each new pair joins `atom` to itself, and is longer than `radius`."""
-        padding = length - len(pairs)
-        first, second = (pad(end, (0, padding), value=atom) for end in (pairs.first, pairs.second))
-        beyond = torch.zeros(length, 1, dtype=torch.float64)
-        beyond[len(pairs) :] = 0.6 * radius  # on each of three axes, so 0.6 √3 = 1.04 radii in all
-        return cls(first, second, pad(pairs.shift, (0, 0, 0, padding)), beyond)
+        first, second, shift = np.full(length, atom), np.full(length, atom), np.zeros((length, 3), dtype=np.int64)
+        beyond = np.full((length, 1), 0.6 * radius)  # on each of three axes, so 0.6 √3 = 1.04 radii in all
+        real = slice(len(pairs))
+        first[real], second[real], shift[real] = pairs.first.numpy(), pairs.second.numpy(), pairs.shift.numpy()
+        beyond[real] = 0
+        return cls(*map(torch.from_numpy, (first, second, shift, beyond)))
 
     def vectors(self, batch: Batch) -> Tensor:
         return super().vectors(batch) + self.beyond
@@ -75,6 +77,8 @@ class Predictor:
     def _record(self, batch: Batch, stress: bool) -> Tape | None:
         own = batch.map(Tensor.clone)  # a tape keeps its inputs, and writes to them
         assert own.pairs is not None
+        if not self.tapes:  # a first call fills caches through NumPy, which a recording would take for a way out
+            self.model(own, stress)
         try:
             return Tape(lambda: self.model(own, stress), [own.positions, own.cell, *own.pairs.tensors()])
         except Unrepeatable:

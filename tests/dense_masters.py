@@ -12,8 +12,8 @@ def silu(x):
     return x / (1 + np.exp(-x))
 
 
-def layer_norm(x):
-    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+def soft_root(x):
+    return x / (1 + x**2) ** 0.25
 
 
 def all_pairs(atoms, radius):
@@ -104,6 +104,10 @@ def dense_block(weights, heads, geometry, h, environment, H):
     def linear(name, x):
         return x @ weights[f"{name}.weight"] / np.sqrt(x.shape[-1])
 
+    def layer_norm(name, x):
+        normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return normal * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
     def split(x):
         return x.reshape(*x.shape[:-1], heads, -1)
 
@@ -135,7 +139,7 @@ def dense_block(weights, heads, geometry, h, environment, H):
         invariants.append(np.arcsinh((T[l] * linear(f"tensors.partner.maps.{irrep}", T[l])).sum(2)))
     if T:
         pooled = pooled + linear("tensors.to_masters", np.concatenate(invariants, axis=-1))
-    H = H + silu(layer_norm(pooled))
+    H = H + soft_root(pooled) + silu(layer_norm("master_norm", pooled))
 
     to_masters = linear("broadcast.query", he)[:, None] + per_head("broadcast.key", H)[fragment]
     s = score("broadcast", np.concatenate([to_masters, linear("broadcast.own_key", h)[:, None]], axis=1))
@@ -149,4 +153,4 @@ def dense_block(weights, heads, geometry, h, environment, H):
     if T:
         m += linear("tensors.to_atoms", np.hstack([(fields[l] * probes[l]).sum(1) / np.sqrt(2 * l + 1) for l in T]))
     added = {1: linear("tensors.write_back.maps.1o", fields[1])} if T else {}
-    return h + linear("output", np.arcsinh(m) + silu(layer_norm(linear("hidden", m)))), added, H, alpha
+    return h + linear("output", soft_root(m) + silu(layer_norm("atom_norm", linear("hidden", m)))), added, H, alpha

@@ -200,7 +200,7 @@ def test_the_log_shows_each_block_and_master_alive(trained):
 
 
 def test_a_block_that_adds_a_constant_is_logged_as_silent(build):
-    model, data = build(fixed_norms=False, direct_path=False), [Structure.from_atoms(molecule("CH3OH"))]
+    model, data = build(direct_path=False), [Structure.from_atoms(molecule("CH3OH"))]
     model.long_range.blocks["0"].atom_norm.weight.data.zero_()
     updates = block_activity(model, data)["updates"]
     assert updates["0"] < 1e-12 and updates["1"] > 1e-2

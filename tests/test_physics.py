@@ -310,7 +310,7 @@ def test_float32_is_precise_far_from_the_origin_and_casts_up_exactly(build, back
     [
         {"encoding": False},
         {"size_gate": True},
-        {"bounded_scores": False, "fixed_norms": False, "direct_path": False},
+        {"bounded_scores": False, "direct_path": False},
         {"self_loop": False},
         {"masters": 1},
         {"masters": 1, "self_loop": False},

@@ -51,7 +51,7 @@ def test_stored_masters_still_belong_to_the_whole_structure_also_when_saved_agai
 
 def test_the_changelogs_options_give_the_masters_of_version_1():
     stored = range_e3.load(STORED / "so3krates-v1.safetensors").config
-    old_block = {"size_gate": True, "bounded_scores": False, "fixed_norms": False, "direct_path": False}
+    old_block = {"size_gate": True, "bounded_scores": False, "direct_path": False}
     still_open = dict.fromkeys(("reach", "encoding", "encode_molecules", *range_e3.config.PAPER_BLOCK))
     assert range_e3.ModelConfig(**asdict(stored) | still_open | old_block).resolved() == stored.resolved()
 
@@ -75,7 +75,7 @@ def test_a_stored_run_continues_mid_epoch_to_where_it_would_have_ended(run, tmp_
     folder = shutil.copytree(STORED / "run-v1", tmp_path / "run")
     flags = ["--config", folder / "config.yaml", "--data.train", STORED / "hydrogen.xyz", "--out", folder]
     flags += ["--model.size_gate", gate]
-    assert "model.fixed_norms was False, not True" in run("train", *flags, "--model.fixed_norms", "true")[2]
+    assert "model.direct_path was False, not True" in run("train", *flags, "--model.direct_path", "true")[2]
     error = run("train", *flags)[2]
     assert "Continuing after step 3." in error
     errors = json.loads((folder / "summary.json").read_text())["errors"]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 Call = Callable[[], Any]
 Binder = Callable[[Sequence[Any], Sequence[Any]], Call]
@@ -61,6 +61,7 @@ class Tape:
         varying = _varying_steps(steps, self.inputs)
         _share_memory(varying, [*self.inputs, *_tensors(self.results)])
         self.calls = [step.bind() for step in varying if step.bind is not None]
+        self.leaves, self.nesting = tree_flatten(self.results)
         self.steps = varying  # compiled code holds bare pointers to their tensors
 
     def __call__(self, inputs: Sequence[Tensor]) -> Any:
@@ -68,7 +69,7 @@ class Tape:
             torch._foreach_copy_(self.inputs, list(inputs))
             for call in self.calls:
                 call()
-        return tree_map_only(Tensor, Tensor.clone, self.results)
+        return self.nesting.unflatten([leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves])
 
 
 def _tensors(nested: Any) -> list[Tensor]:
@@ -131,6 +132,11 @@ def _written_arguments(operation: Any, arguments: Any, options: dict[str, Any]) 
 
 def _into(operation: Any, arguments: Any, options: dict[str, Any], outputs: Any) -> Call:
     """A call that puts the operation's results where they were when it was recorded."""
+    # torch's own variants of these make a new tensor first, and then copy it.
+    if operation in (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default):
+        return partial(outputs.copy_, arguments[0])
+    if operation == torch.ops.aten.new_zeros.default:
+        return outputs.zero_
     single = isinstance(outputs, Tensor)
     places, (variant, names) = [outputs] if single else outputs, _out_variant(operation)
     if len(names) == len(_tensors(places)) == len(places):

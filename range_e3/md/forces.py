@@ -5,7 +5,8 @@ from math import inf
 
 from torch import Tensor
 
-from data_lmdb import Batch, Fragments, Pairs, find_fragments, find_molecules, find_pairs
+from data_lmdb import Batch, Fragments, Pairs, find_pairs
+from data_lmdb.fragments import find_fragments, grouped
 from range_e3.force_field import ForceField
 from range_e3.predictor import Predictor
 
@@ -39,19 +40,21 @@ class ModelForces:
         return energy, forces.view_as(positions)
 
     def _pairs(self, host: Batch) -> Pairs:
-        device, fragments, molecules = self.batch.positions.device, self.lasting_fragments, None
-        fragments_change = self.reach < inf and fragments is None
-        if device.type != "cpu" and not fragments_change and not self.model.long_range.molecules:
-            return replace(self.pairs, fragments=fragments)
-        near = self.host_pairs.shorter_than(self.cutoff, host)
-        if fragments_change:
-            fragments = find_fragments(host, near, self.cutoff, self.reach)
-        if self.model.long_range.molecules:
-            molecules = find_molecules(host, near)
+        device, molecules, lasting = (
+            self.batch.positions.device,
+            self.model.long_range.molecules,
+            self.lasting_fragments,
+        )
+        reach = self.reach if lasting is None else inf  # of the fragments that are still to be found
+        if device.type != "cpu" and reach == inf and not molecules:
+            return replace(self.pairs, fragments=lasting)
+        near = grouped(host, self.host_pairs.shorter_than(self.cutoff, host), self.cutoff, reach, molecules)
+        if lasting is not None:
+            near = replace(near, fragments=lasting)
         if device.type == "cpu":
-            return replace(near, fragments=fragments, molecules=molecules)
+            return near
         # Pairs past the cutoff add nothing, so a GPU keeps the list that it has.
-        return replace(self.pairs, fragments=fragments, molecules=molecules).to(device)
+        return replace(self.pairs, fragments=near.fragments, molecules=near.molecules).to(device)
 
     def _lasting_fragments(self, host: Batch) -> Fragments | None:
         """Those that hold as long as the list does: joined with a skin to spare, and with a skin between them."""

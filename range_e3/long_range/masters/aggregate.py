@@ -40,6 +40,20 @@ class PoolFormula:
         rows.add("sums", weights * rows.read("values", (self.heads,)), at="fragment")
 
 
+@dataclass(frozen=True)
+class RatioFormula:
+    """Sums over their head's total. A row is a fragment, and the channels are those of one head."""
+
+    masters: int
+    components: tuple[int, ...]  # empty for scalars
+    heads: int
+
+    def __call__(self, rows: Rows) -> None:
+        totals = rows.read("totals", (self.masters, *[1 for _ in self.components], self.heads), channelwise=False)
+        sums = rows.read("sums", (self.masters, *self.components, self.heads))
+        rows.add("means", sums * rows.apply("reciprocal", totals))
+
+
 class Alpha(NamedTuple):
     """The attention of the masters of fragment A: α_Ii = K_AB w_Ii / Σ_C K_AC Σ_{j in C} w_Ij, for an atom i in B."""
 
@@ -47,11 +61,16 @@ class Alpha(NamedTuple):
     totals: Tensor  # [fragments, masters, heads] the denominator
     sharing: Sharing
 
-    def average(self, sums: Tensor) -> Tensor:  # [fragments, masters, ..., channels] both
-        """Σ_i α_Ii v_i, from each fragment's own Σ_i w_Ii v_i."""
-        fragments, masters, heads = self.totals.shape
-        by_head = self.sharing.share(sums).view(fragments, masters, -1, heads, sums.shape[-1] // heads)
-        return (by_head / self.totals.view(fragments, masters, 1, heads, 1)).view_as(sums)
+
+class Average(nn.Module):
+    """Σ_i α_Ii v_i, from each fragment's own Σ_i w_Ii v_i."""
+
+    def __init__(self, config: ModelConfig, channels: int, components: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.kernel = Kernel(RatioFormula(config.masters, components, config.heads), channels // config.heads)
+
+    def forward(self, sums: Tensor, alpha: Alpha) -> Tensor:  # [fragments, masters, *components, channels] both
+        return self.kernel(sums=alpha.sharing.share(sums), totals=alpha.totals)["means"]
 
 
 class Aggregate(nn.Module):
@@ -65,6 +84,7 @@ class Aggregate(nn.Module):
         self.scores = Scores(config, self_loop=False)
         self.weigh = Kernel(WeightFormula(config.masters, self.bounded), config.heads)
         self.pool = Kernel(PoolFormula(config.masters, config.heads), width // config.heads)
+        self.average = Average(config, width)
 
     def forward(
         self,
@@ -83,7 +103,7 @@ class Aggregate(nn.Module):
         weighed = self.weigh(len(sharing), scores=scores, fragment=sharing.fragment)
         alpha = Alpha(weighed["weights"], sharing.share(weighed["totals"]), sharing)
         pooled = self.pool(len(sharing), weights=alpha.weights, values=values, fragment=sharing.fragment)
-        return alpha.average(pooled["sums"]), alpha
+        return self.average(pooled["sums"], alpha), alpha
 
 
 def _largest(scores: Tensor, sharing: Sharing) -> Tensor:  # [atoms, masters, heads] both

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from e3nn.o3 import Irreps
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from backbones import SCALAR, Backbone, Edges, Features, LayerOutput
 from backbones.linear import Linear
@@ -16,11 +15,12 @@ from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
 from range_e3.domain import Domain
 from range_e3.long_range.base import LongRange
+from range_e3.long_range.masters.activation import Activation
 from range_e3.long_range.masters.aggregate import Aggregate
 from range_e3.long_range.masters.broadcast import Broadcast
 from range_e3.long_range.masters.cell_waves import cell_waves
 from range_e3.long_range.masters.encoding import Encoding, encoding_size
-from range_e3.long_range.masters.placement import place_in_fragments, place_in_structures
+from range_e3.long_range.masters.placement import FragmentPlacement, place_in_structures
 from range_e3.long_range.masters.sharing import Sharing
 from range_e3.long_range.masters.size_gate import SizeGate
 from range_e3.long_range.masters.tensors import MasterTensors
@@ -41,14 +41,14 @@ class RangeBlock(nn.Module):
     def __init__(self, config: ModelConfig, features: Irreps, environment: Irreps, mean_neighbours: float) -> None:
         super().__init__()
         channels, width, encoding = features.count(SCALAR), config.master_channels, encoding_size(config)
-        self.residual, self.direct_path = config.residual, config.direct_path
-        # Training can shrink a learned gain and move the bias to SiLU's flat minimum, where no gradient revives it.
-        learned_norms = not config.fixed_norms
+        self.residual = config.residual
         self.aggregate = Aggregate(config, channels, encoding)
-        self.master_norm = nn.LayerNorm(width, elementwise_affine=learned_norms)
+        self.master_norm = nn.LayerNorm(width)
+        self.master_activation = Activation((config.masters,), width, bool(config.direct_path))
         self.broadcast = Broadcast(config, channels, encoding)
         self.hidden = Linear(width, width)
-        self.atom_norm = nn.LayerNorm(width, elementwise_affine=learned_norms)
+        self.atom_norm = nn.LayerNorm(width)
+        self.atom_activation = Activation((), width, bool(config.direct_path))
         self.output = Linear(width, channels, start=QUIET_START if config.residual else 1.0)
         self.tensors = None
         if config.master_degree:
@@ -59,24 +59,22 @@ class RangeBlock(nn.Module):
         scalars = features[SCALAR].flatten(1)
         encoded = torch.cat([scalars, state.encoding], dim=1)
 
-        # H_I ← H_I + σ(LN(Σ_i α_Ii v_i))
+        # H_I ← H_I + σ(LN(v_I)) + γ(v_I), with v_I = Σ_i α_Ii v_i
         pooled, alpha = self.aggregate(scalars, encoded, state.masters, state.sharing)
         if self.tensors is not None:
             atoms = self.tensors.describe_atoms(local, scalars, encoded, state.direction, state.edges)
             tensors, invariants = self.tensors.aggregate(atoms, alpha)
             pooled = pooled + invariants
-        masters = silu(self.master_norm(pooled))
+        masters = self.master_activation(self.master_norm(pooled), pooled)
         if self.residual:
             masters = masters + state.masters
 
-        # h_i ← h_i + W2 (asinh m_i + σ(LN(W1 m_i)))
+        # h_i ← h_i + W2 (σ(LN(W1 m_i)) + γ(m_i))
         message, beta = self.broadcast(scalars, state.encoding, encoded, masters, state.gate, fragment)
         if self.tensors is not None:
             features, overlaps = self.tensors.broadcast(atoms, beta, tensors, state.gate, fragment, features)
             message = message + overlaps
-        hidden = silu(self.atom_norm(self.hidden(message)))
-        # A large constant in W1 m drowns all else in the norm. Training finds that, but cannot close the direct path.
-        update = self.output(torch.asinh(message) + hidden if self.direct_path else hidden)
+        update = self.output(self.atom_activation(self.atom_norm(self.hidden(message)), message))
         scalars = scalars + update if self.residual else update
         return features | {SCALAR: scalars[:, None]}, state._replace(masters=masters)
 
@@ -84,7 +82,7 @@ class RangeBlock(nn.Module):
 class Range(LongRange):
     def __init__(self, config: ModelConfig, backbone: Backbone, calibration: Calibration) -> None:
         super().__init__()
-        self.config, self.encoding = config, Encoding(config)
+        self.config, self.encoding, self.place_in_fragments = config, Encoding(config), FragmentPlacement()
         self.reach = config.resolved()["reach"]
         self.molecules = bool(config.has_fragments and config.encode_molecules and self.uses_placement)
         if self.molecules and (longest := longest_link(calibration.elements)) > config.cutoff:
@@ -150,7 +148,7 @@ class Range(LongRange):
             if self.molecules:
                 assert batch.pairs is not None
                 sharing = Sharing(batch, batch.pairs.molecules)
-            placement = place_in_structures(batch) if self.reach == inf else place_in_fragments(batch, sharing)
+            placement = place_in_structures(batch) if self.reach == inf else self.place_in_fragments(batch, sharing)
             gaussians, direction = self.encoding(placement, sharing.fragment, self.masters.dtype)
             if self.config.encoding:
                 encoding = gaussians

@@ -4,11 +4,12 @@ Both depend on the geometry alone. Linked fragments move smoothly to their joint
 nears its own image grows without bound, so a wire, a slab and bulk all have u_i / ρ = 0 and 1 / ρ = 0.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from backbones.kernels import Kernel, Rows
 from data_lmdb import Batch, Fragments
 from range_e3.lattice import centroid_offsets, structure_mean
 from range_e3.long_range.masters.sharing import Sharing
@@ -31,21 +32,49 @@ def place_in_structures(batch: Batch) -> Placement:
     return Placement(offsets, (mean_square + SMALLEST_SQUARE).rsqrt())
 
 
-def place_in_fragments(batch: Batch, sharing: Sharing) -> Placement:
-    fragments = sharing.fragments
-    assert fragments is not None
-    positions = batch.positions if fragments.image is None else batch.positions + batch.translations(fragments.image)
-    if sharing.links is None:
-        sizes = sharing.sizes[:, None]
-        offsets = positions - sharing.to_atoms(sharing.sum(positions) / sizes)
-        squared_radius = sharing.sum(offsets.square()).sum(1, keepdim=True) / sizes + SMALLEST_SQUARE
-    else:
-        offsets, squared_radius = _linked_placement(batch, positions, fragments, sharing)
-    excess = torch.relu(squared_radius - FADING_SQUARE)
-    inverse_radius = (squared_radius + excess**3 / FADING_SQUARE**2).rsqrt()
-    if fragments.endless is not None:
-        inverse_radius = inverse_radius.masked_fill(fragments.endless[:, None], 0)
-    return Placement(offsets, inverse_radius)
+@dataclass(frozen=True)
+class OffsetFormula:
+    """u_i = r_i - centroid, and the mean of |u_i|² + 1 Å² over each fragment. A row is an atom."""
+
+    def __call__(self, rows: Rows) -> None:
+        share = rows.apply("reciprocal", rows.read("sizes", at="fragment"))
+        offset = rows.read("positions", (3,)) - rows.read("position_sums", (3,), at="fragment") * share
+        rows.add("offsets", offset)
+        rows.add("squared_radius", ((offset * offset).sum(0) + SMALLEST_SQUARE) * share, at="fragment")
+
+
+@dataclass(frozen=True)
+class FadeFormula:
+    """1 / ρ, with ρ² = x + max(x - x_0, 0)³ / x_0². A row is a fragment."""
+
+    def __call__(self, rows: Rows) -> None:
+        x = rows.read("squared_radius")
+        excess = rows.apply("relu", x - FADING_SQUARE)
+        rows.add("inverse_radius", rows.apply("rsqrt", x + excess * excess * excess * FADING_SQUARE**-2))
+
+
+class FragmentPlacement(nn.Module):
+    """In float64, like the positions."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.offsets, self.fade = Kernel(OffsetFormula()), Kernel(FadeFormula())
+
+    def forward(self, batch: Batch, sharing: Sharing) -> Placement:
+        fragments, positions = sharing.fragments, batch.positions
+        assert fragments is not None
+        if fragments.image is not None:
+            positions = positions + batch.translations(fragments.image)
+        if sharing.links is None:
+            sums = {"position_sums": sharing.sum(positions), "sizes": sharing.sizes.double()}
+            found = self.offsets(len(sharing), positions=positions, fragment=sharing.fragment, **sums)
+            offsets, squared_radius = found["offsets"], found["squared_radius"]
+        else:
+            offsets, squared_radius = _linked_placement(batch, positions, fragments, sharing)
+        inverse_radius = self.fade(squared_radius=squared_radius)["inverse_radius"]
+        if fragments.endless is not None:
+            inverse_radius = inverse_radius.masked_fill(fragments.endless[:, None], 0)
+        return Placement(offsets, inverse_radius)
 
 
 def _linked_placement(

@@ -18,7 +18,7 @@ from backbones.kernels.geometry import solid_harmonics
 from backbones.linear import IrrepsLinear, Linear, add_features
 from backbones.neighbour_sum import NeighbourSum
 from range_e3.config import ModelConfig
-from range_e3.long_range.masters.aggregate import Alpha
+from range_e3.long_range.masters.aggregate import Alpha, Average
 
 SOURCE, PROBE = 0, 1  # an atom's two roles: what it sends, and what it meets the field with
 AtomOperands = dict[str, Tensor | None]
@@ -105,6 +105,7 @@ class MasterTensors(nn.Module):
         common = (config.masters, config.master_degree, config.solid_harmonics)
         returned = tuple(irrep.l for irrep in self.write_back.irreps)
         self.pool = Kernel(TensorPoolFormula(*common), width)
+        self.averages = nn.ModuleList(Average(config, width, (irrep.dim,)) for irrep in self.irreps)
         self.mix = Kernel(TensorMixFormula(*common, returned), width)
 
     def describe_atoms(
@@ -129,7 +130,7 @@ class MasterTensors(nn.Module):
         """
         sharing = alpha.sharing
         pooled = self.pool(len(sharing), weights=self._by_channel(alpha.weights), fragment=sharing.fragment, **atoms)
-        tensors = {irrep: alpha.average(pooled[f"sums_{irrep.l}"]) for irrep in self.irreps}
+        tensors = {irrep: self.averages[irrep.l - 1](pooled[f"sums_{irrep.l}"], alpha) for irrep in self.irreps}
         products = [(tensors[irrep] * partner).sum(2) for irrep, partner in self.partner(tensors).items()]
         return tensors, self.to_masters(torch.asinh(torch.cat(products, dim=-1)))
 
