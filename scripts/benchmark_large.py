@@ -1,6 +1,7 @@
 """Time and peak memory of energy and forces on large periodic structures, with random weights. Linux only."""
 
 import argparse
+import re
 import resource
 import statistics
 import time
@@ -8,6 +9,9 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
+from ase import Atoms
+from ase.build import molecule
+from scipy.spatial.transform import Rotation
 
 import range_e3
 from data_lmdb import InputError, read_structures
@@ -17,9 +21,21 @@ from range_e3.tables import text_table
 CALLS = 3
 
 
+def structure(name: str, repeats: list[int]) -> Atoms:
+    """A file's supercell. "gas-8" is waters on a grid of 8 Å, each turned at random and moved by up to 0.5 Å."""
+    if not (gas := re.fullmatch(r"gas-(\d+(\.\d+)?)", name)):
+        return next(read_structures(name, require_labels=False)).to_atoms().repeat(repeats)
+    water, spacing, generator = molecule("H2O"), float(gas[1]), np.random.default_rng(0)
+    sites = np.indices(repeats).reshape(3, -1).T * spacing
+    centres = sites + generator.uniform(-0.5, 0.5, sites.shape)
+    turned = water.positions @ Rotation.random(len(sites), generator).as_matrix()
+    positions = (centres[:, None] + turned).reshape(-1, 3)
+    return Atoms(np.tile(water.numbers, len(sites)), positions, cell=np.multiply(repeats, spacing), pbc=True)
+
+
 def measure(path: str, repeats: list[int], options: argparse.Namespace) -> tuple[int, float, float, float]:
     """Atoms, the median seconds of a call with its neighbour search, and peak bytes after and before the calls."""
-    atoms = next(read_structures(path, require_labels=False)).to_atoms().repeat(repeats)
+    atoms = structure(path, repeats)
     model = range_e3.build_model(atoms.numbers, options.dtype, channels=options.channels, master_degree=options.degree)
     atoms.calc = range_e3.Calculator(model, tables=not options.exact)
     atoms.calc.get_forces(atoms[:20])  # compiles the kernels
@@ -38,7 +54,9 @@ def peak_bytes() -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("structures", nargs="+", metavar="FILE:AxBxC", help="a structure and its supercell")
+    parser.add_argument(
+        "structures", nargs="+", metavar="FILE:AxBxC", help="a structure, or gas-SPACING, and its supercell"
+    )
     parser.add_argument("--channels", type=int, default=32, help="of the MACE")
     parser.add_argument("--degree", type=int, default=0, help="of the masters")
     parser.add_argument("--dtype", default="float32")

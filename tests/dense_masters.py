@@ -53,7 +53,7 @@ def laplacian(links, count):
 
 
 class DenseGeometry:
-    """K, and u_i / ρ and e_i of each atom. For molecules, lengths are in sums of two covalent radii."""
+    """Γ, and u_i / ρ and e_i of each atom. For molecules, lengths are in sums of two covalent radii."""
 
     def __init__(self, atoms, cutoff, reach, molecules=False):
         radii = covalent_radii[atoms.numbers]
@@ -69,7 +69,7 @@ class DenseGeometry:
                 t = (np.linalg.norm(vector) / unit[i, j] - cutoff) / (reach - cutoff)
                 links.append((A, B, (1 - t) ** 4 / (t**4 + 1e-12), between))
         self.fragment, self.member = fragment, member
-        self.K = np.linalg.inv(np.diag(n) + laplacian(links, len(n)))
+        self.gamma = np.linalg.inv(np.diag(n) + laplacian(links, len(n)))
 
         # Each centroid moves by d, as far as its links pull it.
         finite, f, pull = np.flatnonzero(~endless), np.zeros(len(n)), np.zeros((len(n), 3))
@@ -122,7 +122,7 @@ def dense_block(weights, heads, geometry, h, environment, H):
         return attention.repeat(channels // heads, axis=-1)
 
     s = score("aggregate", linear("aggregate.query", H)[fragment] + linear("aggregate.key", he)[:, None])
-    alpha = np.einsum("Ai,iIh->AIih", geometry.K[:, fragment], np.exp(5 * np.tanh(s / 5)))
+    alpha = np.einsum("Ai,iIh->AIih", geometry.gamma[:, fragment], np.exp(5 * np.tanh(s / 5)))
     alpha /= alpha.sum(2, keepdims=True)
     pooled = np.einsum("AIic,ic->AIc", by_channel(alpha, H.shape[-1]), linear("aggregate.value", he))
 

@@ -49,6 +49,15 @@ def test_stored_masters_still_belong_to_the_whole_structure_also_when_saved_agai
         assert (atoms.get_potential_energy(), atoms.get_forces()[1, 0]) == pytest.approx((energy, force), rel=1e-10)
 
 
+def test_a_stored_model_of_version_2_predicts_what_it_did_on_linked_molecules():
+    positions = [[0, 0, 0], [0.9, 0.2, 0], [-0.3, 1.4, 0], [4.4, 0, 0], [5.3, 0.3, 0]]
+    atoms = Atoms("OHHOH", positions, cell=[9.4, 20, 20], pbc=True)
+    atoms.calc = range_e3.Calculator(STORED / "fragments-v2.safetensors")
+    assert (atoms.get_potential_energy(), atoms.get_forces()[1, 0]) == pytest.approx(
+        (-9.68896422739384, -3.0796466651873273), rel=1e-10
+    )
+
+
 def test_the_changelogs_options_give_the_masters_of_version_1():
     stored = range_e3.load(STORED / "so3krates-v1.safetensors").config
     old_block = {"size_gate": True, "bounded_scores": False, "direct_path": False}

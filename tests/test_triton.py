@@ -20,6 +20,7 @@ from backbones.kernels.pairs import PairInputs
 from backbones.kernels.triton_launch import TritonCompiled
 from backbones.tables import tabulate
 from data_lmdb import Structure, collate, find_pairs
+from range_e3.md.forces import ModelForces
 from range_e3.predictor import Predictor
 from range_e3.training import TrainConfig
 from range_e3.training.trainer import Trainer
@@ -41,7 +42,7 @@ def small_batch():
     linked = Atoms("OHC", [[0, 0, 0], [0.2, 0.9, 0], [3.6, 0, 0.3]], cell=[20, 4.4, 20], pbc=True)
     structures = [linked, molecule("CO", cell=[2.9, 7, 7], pbc=True)]
     batch = collate([Structure.from_atoms(atoms) for atoms in structures])
-    return replace(batch, pairs=find_pairs(batch, 3.0))
+    return replace(batch, pairs=find_pairs(batch, 3.0, molecules=True))
 
 
 def assert_same_as_plain(module, results, launches, tolerance):
@@ -152,10 +153,11 @@ class HostTraffic(TorchDispatchMode):
 def test_a_step_needs_no_value_from_the_device_and_sends_none(build, backbone):
     """Tensors on the meta device have no values, so whatever would wait for a GPU raises there."""
     model = build(
-        range(1, 9),
+        (1, 2, 5, 6, 7, 8, 9, 10),
         "float32",
         backbone=backbone,
         master_degree=1,
+        encode_molecules=backbone == "painn",
         zbl=True,
         charge_input=True,
         **TINY | {"channels": 4},
@@ -168,3 +170,19 @@ def test_a_step_needs_no_value_from_the_device_and_sends_none(build, backbone):
             assert frozen(batch, stress=True).forces.shape == (5, 3)
             trainer.gradient([batch])
     assert traffic.operations == []
+
+
+@pytest.mark.parametrize(("distance", "molecules"), [(1.0, False), (1.0, True), (3.6, False), (3.6, True)])
+def test_an_md_step_asks_the_device_for_nothing_but_the_positions(build, monkeypatch, distance, molecules):
+    batch = collate([Structure.from_atoms(Atoms("OHH", [[0, 0, 0], [0, 0.9, 0], [distance, 0, 0]]))])
+    forces = ModelForces(range_e3.freeze(build(encode_molecules=molecules, **TINY)).to("meta"), batch, skin=0.5)
+    forces.batch, asked = batch.to("meta"), []
+    positions, to_host = forces.batch.positions[None], torch.Tensor.cpu
+
+    def fetch(tensor):  # anything else on the meta device raises
+        return asked.append(1) or batch.positions[None] if tensor is positions else to_host(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "cpu", fetch)
+    forces(positions)
+    asked.clear()
+    assert forces(positions)[1].is_meta and len(asked) == 1 and forces.searches == 1

@@ -40,11 +40,8 @@ class ModelForces:
         return energy, forces.view_as(positions)
 
     def _pairs(self, host: Batch) -> Pairs:
-        device, molecules, lasting = (
-            self.batch.positions.device,
-            self.model.long_range.molecules,
-            self.lasting_fragments,
-        )
+        device, molecules = self.batch.positions.device, self.model.long_range.molecules
+        lasting = self.lasting_fragments
         reach = self.reach if lasting is None else inf  # of the fragments that are still to be found
         if device.type != "cpu" and reach == inf and not molecules:
             return replace(self.pairs, fragments=lasting)

@@ -16,7 +16,7 @@ SCORE_BOUND = 5.0  # one atom can outweigh 22,000 others, but no fragment swamps
 
 @dataclass(frozen=True)
 class WeightFormula:
-    """w_Ii = exp(s_Ii), and their sum over a fragment. A row is an atom, and the channels are the heads."""
+    """p_Ii = exp(s_Ii), and their sum over a fragment. A row is an atom, and the channels are the heads."""
 
     masters: int
     bounded: bool
@@ -30,7 +30,7 @@ class WeightFormula:
 
 @dataclass(frozen=True)
 class PoolFormula:
-    """Σ_i w_Ii v_i over a fragment. A row is an atom, and the channels are those of one head."""
+    """Σ_i p_Ii v_i over a fragment. A row is an atom, and the channels are those of one head."""
 
     masters: int
     heads: int
@@ -55,15 +55,15 @@ class RatioFormula:
 
 
 class Alpha(NamedTuple):
-    """The attention of the masters of fragment A: α_Ii = K_AB w_Ii / Σ_C K_AC Σ_{j in C} w_Ij, for an atom i in B."""
+    """The attention of the masters of fragment A: α_Ii = Γ_AB p_Ii / Σ_C Γ_AC Σ_{j in C} p_Ij, for an atom i in B."""
 
-    weights: Tensor  # [atoms, masters, heads] w
+    weights: Tensor  # [atoms, masters, heads] p
     totals: Tensor  # [fragments, masters, heads] the denominator
     sharing: Sharing
 
 
 class Average(nn.Module):
-    """Σ_i α_Ii v_i, from each fragment's own Σ_i w_Ii v_i."""
+    """Σ_i α_Ii v_i, from each fragment's own Σ_i p_Ii v_i."""
 
     def __init__(self, config: ModelConfig, channels: int, components: tuple[int, ...] = ()) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
-"""Solve (diag(m) + Laplacian(g)) x = b over fragments: a network of conductances g, with each node grounded by m.
+"""Solve (diag(μ) + Laplacian(g)) x = b over fragments: a network of conductances g, with each node grounded by μ.
 
-Conductances span twenty orders of magnitude, so neither solver ever subtracts one from another.
+Conductances span twenty orders of magnitude, so neither solver lets its result rest on the difference of two of them.
 """
 
 from typing import Any, Protocol
@@ -46,10 +46,10 @@ def build_network(
 
 
 class DenseNetwork:
-    """The inverse matrix of each group, K_AB = P_AB / m_B.
+    """The inverse matrix of each group, Γ_AB = P_AB / μ_B.
 
     P_AB is the chance that a random walk from A ends at B, if it steps along links with the odds g and stops with the
-    odds m. Nodes are eliminated in turn (Grassmann, Taksar and Heyman, Oper. Res. 33, 1107, 1985).
+    odds μ. Nodes are eliminated in turn (Grassmann, Taksar and Heyman, Oper. Res. 33, 1107, 1985).
     """
 
     def __init__(self, grounding: Tensor, conductance: Tensor, first: Tensor, second: Tensor, links: Links) -> None:
@@ -57,9 +57,8 @@ class DenseNetwork:
         entry = self.seat[first] * size + self.seat[second] % size
         one_way = conductance.new_zeros(groups * size * size).index_add(0, entry, conductance).view(groups, size, size)
         stopping = grounding.new_ones(groups * size).index_copy(0, self.seat, grounding).view(groups, size)
-        odds = torch.cat(
-            [one_way + one_way.mT, torch.diag_embed(stopping)], dim=2
-        )  # of a step to B, then of a stop at B
+        # Row A holds the odds of a step to each B, and then of a stop at each B.
+        odds = torch.cat([one_way + one_way.mT, torch.diag_embed(stopping)], dim=2)
 
         for node, elsewhere in enumerate(1 - torch.eye(size, 2 * size, dtype=odds.dtype, device=odds.device)):
             leaving = odds[:, node] * elsewhere
@@ -88,14 +87,16 @@ class SparseNetwork:
         self.low, self.high, self.conductance = low[low < high], high[low < high], summed[low < high]
         self.grounding = grounding
 
-        m, g = grounding.detach().cpu().numpy(), self.conductance.detach().cpu().numpy()
+        mu, g = grounding.detach().cpu().numpy(), self.conductance.detach().cpu().numpy()
         ends = torch.stack([self.low, self.high], dim=1).flatten().cpu().numpy()
+        # Laplacian(g) x = outflow @ (drop @ x): the difference of x along each edge, then the currents at each node.
         self.drop = csr_array((np.tile([1.0, -1.0], len(g)), ends, 2 * np.arange(len(g) + 1)), (len(g), count))
         self.outflow = (self.drop.T @ diags_array(g)).tocsr()
-        self.m = m[:, None]
+        self.mu = mu[:, None]
 
+        # The preconditioner keeps the strong edges whole, and of the weak ones only the diagonal.
         weak, strong = np.split(np.argsort(g), [max(len(g) - int(STRONG_EDGES * count), 0)])
-        diagonal = diags_array(m + abs(self.outflow[:, weak]).sum(1))
+        diagonal = diags_array(mu + abs(self.outflow[:, weak]).sum(1))
         nearly = (diagonal + self.outflow[:, strong] @ self.drop[strong]).tocsc()
         self.factors = splu(nearly, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
 
@@ -114,7 +115,7 @@ class SparseNetwork:
         for _ in range(MOST_ITERATIONS):
             if not (error > goal).any():
                 return solution
-            image = self.m * direction + self.outflow @ (self.drop @ direction)
+            image = self.mu * direction + self.outflow @ (self.drop @ direction)
             step = error / (dot(direction, image) + tiny)
             solution += step * direction
             residual -= step * image

@@ -86,7 +86,7 @@ def _linked_placement(
     """Two least-squares problems. A link from fragment A to fragment B has the mismatch δ = c_B + winding - c_A.
 
     The centroids c minimise  Σ_i |r_i - c_A(i)|² + Σ_links g |δ|².
-    φ = 1 / ρ² solves  m_A φ_A + Σ_links g (φ_A - φ_B) = n_A,  with m_A = Σ_i (|u_i|² + 1 Å²) + Σ_links g |δ|² / 2.
+    φ = 1 / ρ² solves  μ_A φ_A + Σ_links g (φ_A - φ_B) = n_A,  with μ_A = Σ_i (|u_i|² + 1 Å²) + Σ_links g |δ|² / 2.
     """
     assert sharing.links is not None
     pairs, first, second = sharing.links.pairs, sharing.first, sharing.second
@@ -107,13 +107,13 @@ def _linked_placement(
 
     mismatch = centroids[second] + winding - centroids[first]
     tension = g * mismatch.square().sum(1, keepdim=True) / 2
-    m = sharing.sum(offsets.square().sum(1, keepdim=True) + SMALLEST_SQUARE) + sharing.to_both_ends(tension, tension)
-    phi = _solve_with_zero_where_endless(sharing, m, fragments)
+    mu = sharing.sum(offsets.square().sum(1, keepdim=True) + SMALLEST_SQUARE) + sharing.to_both_ends(tension, tension)
+    phi = _solve_with_zero_where_endless(sharing, mu, fragments)
     return offsets, 1 / phi.clamp(min=1 / ENDLESS_SQUARE)
 
 
-def _solve_with_zero_where_endless(sharing: Sharing, m: Tensor, fragments: Fragments) -> Tensor:  # [fragments, 1] both
-    """x with m_A x_A + Σ_links g (x_A - x_B) = n_A."""
+def _solve_with_zero_where_endless(sharing: Sharing, mu: Tensor, fragments: Fragments) -> Tensor:  # [fragments, 1] both
+    """x with μ_A x_A + Σ_links g (x_A - x_B) = n_A."""
     if fragments.endless is not None:
-        m = m.masked_fill(fragments.endless[:, None], ENDLESS_GROUNDING)
-    return sharing.network(m[:, 0], sharing.conductance).solve(sharing.sizes.double()[:, None])
+        mu = mu.masked_fill(fragments.endless[:, None], ENDLESS_GROUNDING)
+    return sharing.network(mu[:, 0], sharing.conductance).solve(sharing.sizes.double()[:, None])

@@ -17,7 +17,7 @@ class BlockAttention:
     state: RangeState
 
     def mean_alpha(self) -> Tensor:  # [atoms, masters, heads]
-        """Σ_A (n_A / N) α_Ii of fragment A, for a batch of one structure. K is symmetric, so it is one more sharing."""
+        """Σ_A (n_A / N) α_Ii of fragment A, for a batch of one structure. Γ is symmetric, so it is one more sharing."""
         weights, totals, sharing = self.alpha
         factors = sharing.share(sharing.sizes[:, None, None] / totals) / len(weights)
         return weights * sharing.to_atoms(factors)

@@ -1,7 +1,7 @@
 """Which atoms a set of masters belongs to, and how near fragments share theirs.
 
 Each fragment has its own masters. A link between two fragments has a conductance g that is zero at the reach and as
-good as infinite at the cutoff. Sums over atoms pass through K = (diag(n) + Laplacian(g))⁻¹, so distant fragments keep
+good as infinite at the cutoff. Sums over atoms pass through Γ = (diag(n) + Laplacian(g))⁻¹, so distant fragments keep
 their own, and nothing jumps when two merge.
 """
 
@@ -48,13 +48,13 @@ class Sharing:
         return values if len(self) == 1 else values.index_select(0, self.fragment)
 
     def share(self, sums: Tensor) -> Tensor:  # [fragments, ...] both
-        """Σ_B K_AB sums_B, up to a factor for each fragment. Use it in a ratio, where that factor cancels."""
+        """Σ_B Γ_AB sums_B, up to a factor for each fragment. Use it in a ratio, where that factor cancels."""
         if self.links is None:
             return sums
-        return self._K.solve(sums.flatten(1).double()).to(sums.dtype).view_as(sums)
+        return self._gamma.solve(sums.flatten(1).double()).to(sums.dtype).view_as(sums)
 
     @cached_property
-    def _K(self) -> Network:
+    def _gamma(self) -> Network:
         return self.network(self.sizes.double(), self.conductance)
 
     def network(self, grounding: Tensor, conductance: Tensor) -> Network:  # [fragments], [links]

@@ -43,7 +43,7 @@ class _TensorFormula:
 
 @dataclass(frozen=True)
 class TensorPoolFormula(_TensorFormula):
-    """Σ_i w_Ii S_i^(l) over a fragment."""
+    """Σ_i p_Ii S_i^(l) over a fragment."""
 
     def __call__(self, rows: Rows) -> None:
         weights = rows.read("weights", (self.masters,))
