@@ -49,6 +49,7 @@ class Pairs(_Tensors):
     first: Tensor  # [pairs] atom index in the batch
     second: Tensor  # [pairs]
     shift: Tensor  # [pairs, 3] whole cells
+    cutoff: float | None = field(default=None, kw_only=True)  # Å, that they were found with, if that is known
     fragments: "Fragments | None" = field(default=None, kw_only=True)  # what these pairs join
     molecules: "Fragments | None" = field(default=None, kw_only=True)  # what the covalent bonds among them join
 
@@ -91,7 +92,8 @@ class Links(_Tensors):
 class Fragments(_Tensors):
     """The connected parts of the neighbour graph. One that joins its own image is endless: a wire, a slab or bulk."""
 
-    cutoff: float  # pairs within it join atoms
+    # Both in Å, or for molecules in sums of two covalent radii.
+    joining: float  # pairs within it join atoms
     reach: float  # pairs within it link fragments
     of_atom: Tensor  # [atoms] index of each atom's fragment
     sizes: Tensor  # [fragments] atoms in each
@@ -101,6 +103,12 @@ class Fragments(_Tensors):
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    def link_windings(self) -> Tensor:  # [links, 3] whole cells
+        """A link can lead to another image of its second fragment than the one that `image` picks."""
+        assert self.links is not None
+        pairs = self.links.pairs
+        return pairs.shift if self.image is None else pairs.shift + self.image[pairs.first] - self.image[pairs.second]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

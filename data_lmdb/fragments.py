@@ -1,6 +1,6 @@
 """Find a batch's fragments and the links between them. This runs on the host, beside the neighbour search."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
@@ -14,10 +14,10 @@ from scipy.spatial import cKDTree
 
 from data_lmdb.batch import Batch, Fragments, Links, Pairs
 from data_lmdb.components import Components, connected_components
-from data_lmdb.errors import located
 from data_lmdb.search_limits import check_searchable, search_box
 from data_lmdb.species import is_bead
 
+USUAL_REACH = 1.5  # in lengths that join
 # In sums of two covalent radii. Bonds stay below the first in hot MD, and hydrogen bonds above the second.
 BONDED, BROKEN = 1.35, 1.65
 
@@ -43,16 +43,31 @@ def grouped(batch: Batch, pairs: Pairs, cutoff: float, reach: float, molecules: 
     fragments, bonded = None, None
     if molecules:
         parts, bonded = find_molecules(batch, pairs)
-        if reach < inf and len(bonded) == len(batch) and find_contacts(batch, parts, reach) is None:
-            fragments = replace(bonded, cutoff=cutoff, reach=reach)  # each structure is one molecule, far from itself
+        # If each structure is one molecule that is far from its own image, that molecule is its fragment too.
+        if reach < inf and len(bonded) == len(batch) and not _may_touch_an_image(batch, parts, reach):
+            fragments = replace(bonded, joining=joining_length(cutoff, reach), reach=reach)
     if reach < inf and fragments is None:
         fragments = find_fragments(batch, pairs, cutoff, reach)
-    return Pairs(pairs.first, pairs.second, pairs.shift, fragments=fragments, molecules=bonded)
+    return Pairs(pairs.first, pairs.second, pairs.shift, cutoff=cutoff, fragments=fragments, molecules=bonded)
 
 
-def find_fragments(batch: Batch, pairs: Pairs, cutoff: float, reach: float) -> Fragments:
-    parts = joined_atoms(batch, pairs)
-    return _assemble(parts, find_contacts(batch, parts, reach), cutoff, reach)
+def joining_length(cutoff: float, reach: float) -> float:
+    """Pairs within it join atoms into fragments. It is the cutoff, unless the reach is longer than usual."""
+    return max(cutoff, reach / USUAL_REACH)
+
+
+def find_fragments(batch: Batch, pairs: Pairs, cutoff: float, reach: float, margin: float = 0.0) -> Fragments:
+    """A `margin` (Å) shortens the pairs that join, and lengthens the links. `pairs` must be shortened already."""
+    joining, parts, radius = joining_length(cutoff, reach), joined_atoms(batch, pairs), cutoff
+    # The radius grows in steps, so that a dense system has become one fragment before a long reach is searched.
+    while True:
+        radius = min(USUAL_REACH * radius, reach)
+        contacts = find_contacts(batch, parts, radius + margin)
+        if contacts is not None and (close := contacts.length < joining - margin).any():
+            parts = _merged(parts, contacts.pick(close))
+            contacts = _linking(contacts, parts)
+        if radius == reach:
+            return _assemble(parts, contacts, joining, reach)
 
 
 def find_molecules(batch: Batch, pairs: Pairs) -> tuple[Components, Fragments]:
@@ -85,24 +100,18 @@ def find_contacts(batch: Batch, parts: Components, reach: float) -> Contacts | N
     """The pairs within reach that join two fragments, or a finite fragment and its image; None if there is none."""
     if len(parts.endless) == len(batch) and (parts.endless.all() or not parts.image.size):
         return None  # each structure is one molecule without a cell, or one endless fragment
-    positions, cells, pbcs = (tensor.detach().cpu().numpy() for tensor in (batch.positions, batch.cell, batch.pbc))
-    found, start = [], 0
-    for index, size in enumerate(batch.sizes.tolist()):
-        atoms = slice(start, start + size)
-        label, pbc = parts.label[atoms], pbcs[index]
-        box = search_box(cells[index], pbc)
+    positions, found = batch.positions.detach().cpu().numpy(), []
+    for atoms, whole, box, pbc in _whole_structures(batch, parts):
         # The largest fragment is searched from outside, so a liquid with one stray molecule costs little.
+        label = parts.label[atoms]
         largest = label[0] + np.bincount(label - label[0]).argmax()
         searched = label != largest
-        whole = positions[atoms] + parts.image[atoms] @ box if pbc.any() else positions[atoms]
         if not parts.endless[largest] and _may_reach_its_image(whole[~searched], box, pbc, reach):
             searched[:] = True
         if searched.any():
-            with located(f"Structure {index} of the batch, within the masters' reach"):
-                check_searchable(positions[atoms][searched], box, pbc, reach)
+            check_searchable(positions[atoms][searched], box, pbc, reach, "Give the masters a shorter model.reach.")
             near = _pairs_around(positions[atoms], box, pbc, searched, reach)
-            found.append(near._replace(first=near.first + start, second=near.second + start))
-        start += size
+            found.append(near._replace(first=near.first + atoms.start, second=near.second + atoms.start))
     if not found:
         return None
     return _linking(Contacts(*map(np.concatenate, zip(*found, strict=True))), parts)
@@ -124,6 +133,34 @@ def _axes(batch: Batch) -> int:
     return 3 if batch.pbc.cpu().numpy().any() else 0
 
 
+def _joined_parts(parts: Components, contacts: Contacts) -> Components:
+    """The graph whose nodes are the parts."""
+    ends = parts.label[contacts.first], parts.label[contacts.second]
+    return connected_components(len(parts.endless), *ends, contacts.winding(parts.image))
+
+
+def _merged(parts: Components, contacts: Contacts) -> Components:
+    larger = _joined_parts(parts, contacts)
+    larger.endless[larger.label[parts.endless]] = True
+    return Components(larger.label[parts.label], parts.image + larger.image[parts.label], larger.endless)
+
+
+def _may_touch_an_image(batch: Batch, parts: Components, reach: float) -> bool:
+    return _axes(batch) > 0 and any(
+        _may_reach_its_image(whole, box, pbc, reach) for _, whole, box, pbc in _whole_structures(batch, parts)
+    )
+
+
+def _whole_structures(batch: Batch, parts: Components) -> Iterator[tuple[slice, np.ndarray, np.ndarray, np.ndarray]]:
+    """Of each structure: its atoms, their positions with each part made whole, its box and its pbc flags."""
+    positions, cells, pbcs = (tensor.detach().cpu().numpy() for tensor in (batch.positions, batch.cell, batch.pbc))
+    start = 0
+    for size, cell, pbc in zip(batch.sizes.tolist(), cells, pbcs, strict=True):
+        atoms, box = slice(start, start + size), search_box(cell, pbc)
+        yield atoms, positions[atoms] + parts.image[atoms] @ box if pbc.any() else positions[atoms], box, pbc
+        start += size
+
+
 def _linking(near: Contacts, parts: Components) -> Contacts | None:
     fragment = parts.label[near.first]
     to_its_image = near.winding(parts.image).any(1) & ~parts.endless[fragment]
@@ -132,21 +169,20 @@ def _linking(near: Contacts, parts: Components) -> Contacts | None:
 
 
 def _assemble(
-    parts: Components, contacts: Contacts | None, cutoff: float, reach: float, radii: np.ndarray | None = None
+    parts: Components, contacts: Contacts | None, joining: float, reach: float, radii: np.ndarray | None = None
 ) -> Fragments:
     image, links = parts.image, None
     if contacts is not None:
         # Moving linked fragments together along their shortest links leaves a shift only on the weakest link of a loop.
         # Offsets then never come from the difference of two nearly infinite conductances.
         tree = shortest_tree(contacts, parts.label) if image.size else contacts
-        ends = parts.label[tree.first], parts.label[tree.second]
-        groups = connected_components(len(parts.endless), *ends, tree.winding(image))
+        groups = _joined_parts(parts, tree)
         image = image + groups.image[parts.label]
         unit = np.ones(len(contacts.first)) if radii is None else radii[contacts.first] + radii[contacts.second]
         links = _seated(contacts, unit, groups.label)
     needs_moving = image.any() and not parts.endless.all()
     return Fragments(
-        cutoff=cutoff,
+        joining=joining,
         reach=reach,
         of_atom=torch.from_numpy(parts.label),
         sizes=torch.from_numpy(np.bincount(parts.label)),

@@ -9,11 +9,10 @@ import vesin
 
 from data_lmdb.batch import Batch, Pairs
 from data_lmdb.errors import InputError, located
-from data_lmdb.fragments import grouped
+from data_lmdb.fragments import USUAL_REACH, grouped
 from data_lmdb.search_limits import MAX_COORDINATE, MAX_NEIGHBOURS, check_searchable, search_box
 from data_lmdb.structure import Structure
 
-USUAL_REACH = 1.5  # cutoffs
 THREADED_ATOMS = 5_000  # smaller searches end too soon to share among threads
 
 

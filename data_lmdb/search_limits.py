@@ -8,6 +8,7 @@ from data_lmdb.errors import InputError
 
 MAX_NEIGHBOURS = 5_000  # per atom; diamond has 1,300 within 12 Å
 MAX_COORDINATE = 1e8  # Å; cell shifts must fit vesin's 32-bit integers
+CHECK_UNITS = "Check that the positions, the cell and the cutoff are in Å."
 
 
 def search_box(cell: np.ndarray, pbc: np.ndarray) -> np.ndarray:
@@ -33,7 +34,9 @@ def _search_box(cell_bytes: bytes, pbc_bytes: bytes) -> np.ndarray:
     )
 
 
-def check_searchable(positions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float) -> None:
+def check_searchable(
+    positions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float, advice: str = CHECK_UNITS
+) -> None:
     """Refuse, in linear time, a structure whose list would fill memory."""
     if not np.abs(positions).max(initial=0) < MAX_COORDINATE:
         raise InputError(f"a position is NaN or past the limit of {MAX_COORDINATE:g} Å. Check how it was made.")
@@ -54,5 +57,5 @@ def check_searchable(positions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cu
     if neighbours > MAX_NEIGHBOURS:
         raise InputError(
             f"it has about {neighbours:.2g} neighbours per atom within {cutoff:g} Å, past the limit of "
-            f"{MAX_NEIGHBOURS:,}. Check that the positions, the cell and the cutoff are in Å."
+            f"{MAX_NEIGHBOURS:,}. {advice}"
         )

@@ -44,7 +44,7 @@ def assemble(
     charges, spins = calibration.charge_range or [0], calibration.spin_range or [1]
     fitted: dict[str, Any] = {"charge_input": charges[0] != charges[-1], "spin_input": spins[0] != spins[-1]}
     if (domain := calibration.domain) is not None:
-        fitted |= {"reach": domain.reach(config.cutoff), "encoding": not domain.has_endless_fragments}
+        fitted |= {"reach": domain.reach(config.cutoff), "encoding": not domain.endless_fragments}
         fitted["encode_molecules"] = domain.single_molecules and longest_link(calibration.elements) <= config.cutoff
     config = config.completed(**fitted)
     if config.zbl and is_bead(calibration.elements[-1]):

@@ -100,7 +100,7 @@ def calibrate(
         charge_range=tuple(summary.charge_range),
         spin_range=tuple(summary.spin_range),
         priors=survey.priors.solve(data, elements, cutoff),
-        domain=survey.domain.domain(),
+        domain=survey.domain.domain(data),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from backbones import backbone_class, backbone_options
 from data_lmdb import InputError
-from data_lmdb.neighbours import USUAL_REACH
+from data_lmdb.fragments import USUAL_REACH
 
 SMALLEST_MESH = (3, 3, 3)  # by default
 MOST_GRID_POINTS = 4096  # of a mesh or of a grid of wave vectors
@@ -92,7 +92,7 @@ class ModelConfig(BackboneConfig):
     """The published block, or ours with continuous forces. It sets the defaults of smooth_scores to size_gate."""
     reach: float | Literal["inf"] | None = None
     """Fragments share their masters up to this gap, in Å; inf gives one set to the whole structure (default: 1.5
-    cutoffs, or 6 times the largest gap in the training data)."""
+    cutoffs, or 3 times the largest gap in the training data)."""
     masters: int = 2
     """Master nodes in each fragment."""
     heads: int = 4
@@ -247,5 +247,5 @@ class ModelConfig(BackboneConfig):
         if names := self._whole_structure_options():
             raise InputError(
                 f"reach is {reach:g}, but {names[0]}={bool(getattr(self, names[0]))} looks at the whole structure. "
-                "Give reach=inf, or leave one of the two out."
+                "Leave reach out, or train a new model without that option."
             )

@@ -1,19 +1,19 @@
 """The kinds of structure that a model was trained on, and the refusals of blocks that cannot carry over to others."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from data_lmdb import Batch, Fragments, InputError, Structure
-from data_lmdb.neighbours import USUAL_REACH
+from data_lmdb import Batch, Fragments, InputError, Structure, collate, find_pairs
+from data_lmdb.fragments import USUAL_REACH
 from data_lmdb.shapes import Shape, shape_of
 
-REACH_PER_GAP = 6.0  # with less, a model reads distances off the fading of its links, and extrapolates badly
+REACH_PER_GAP = 3.0  # fragments then share all of their masters up to twice the largest gap in training
 CELL_MARGIN = 1.2  # a barostat stays within this factor in length, and a supercell does not
-NEARLY_ALL = 0.95  # a few broken molecules teach a model nothing about several
+NEARLY_ALL = 0.99  # a few broken molecules teach a model nothing about several
 KINDS = ("a molecule", "a wire", "a slab", "bulk")  # by the number of directions in which the atoms go on for ever
 USE_THE_DEFAULT = "Train on such structures, or use the default masters, which depend on the geometry alone."
 
@@ -30,6 +30,8 @@ class Domain:
     """The same for the size of a cell: the cube root of its volume, or the root of a slab's area."""
     single_molecules: bool
     """Whether nearly every structure is one covalently bonded molecule."""
+    endless_fragments: bool
+    """Whether any fragment joins its own image, at the default reach."""
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Domain":
@@ -39,11 +41,8 @@ class Domain:
             cell_lengths=tuple(span and tuple(span) for span in values["cell_lengths"]),
             cell_sizes=values["cell_sizes"] and tuple(values["cell_sizes"]),
             single_molecules=values["single_molecules"],
+            endless_fragments=values["endless_fragments"],
         )
-
-    @property
-    def has_endless_fragments(self) -> bool:
-        return any(endless for _, endless in self.kinds)
 
     def reach(self, cutoff: float) -> float:
         """The default reach of the masters, Å."""
@@ -52,6 +51,8 @@ class Domain:
     def check_shapes(self, batch: Batch, cutoff: float) -> None:
         """For a block that couples a whole structure, and so sees its pbc flags and never lets go of a fragment."""
         for structure in batch.structures():
+            if len(structure.numbers) == 1 and not structure.pbc.any():
+                continue  # an isolated atom, which has nothing to couple to
             shape = shape_of(structure, cutoff)
             if _kind(shape) not in self.kinds:
                 seen = "; ".join(map(_describe, self.kinds))
@@ -78,9 +79,21 @@ class Domain:
                 length = float(np.linalg.norm(structure.cell[axis]))
                 _require_near(f"its cell vector {'abc'[axis]}", length, self.cell_lengths[axis])
 
+    def check_images(self, batch: Batch, fragments: Fragments) -> None:
+        """For a position encoding with a long reach, which sees images across a box that looks empty."""
+        winds = fragments.links is not None and bool(fragments.link_windings().any())
+        if self.endless_fragments or (fragments.endless is None and not winds):
+            return
+        sizes = [_cell_size(structure) for structure in batch.structures() if structure.pbc.any()]
+        if self.cell_sizes is None or min(sizes) < self.cell_sizes[0] / CELL_MARGIN:
+            raise InputError(
+                f"its periodic images lie within the masters' reach of {fragments.reach:g} Å, and this model has seen "
+                "none so near. Switch periodicity off, enlarge the box, or train on such cells."
+            )
+
     def check_endless_fragments(self, fragments: Fragments) -> None:
         """For masters with a position encoding. It fades smoothly as a fragment joins its own image, if it is alone."""
-        if self.has_endless_fragments or fragments.endless is None:
+        if self.endless_fragments or fragments.endless is None:
             return
         advice = "Train on periodic structures too, or with model.encoding false."
         if fragments.links is not None:
@@ -99,12 +112,17 @@ class DomainSurvey:
     """Gathers a domain, one structure at a time."""
 
     def __init__(self, cutoff: float, start: Domain | None = None) -> None:
-        start = start or Domain(
-            kinds=(), largest_gap=0, cell_lengths=[None] * 3, cell_sizes=None, single_molecules=True
+        self.cutoff, self.structures, self.molecules = cutoff, 0, 0
+        self.start = start or Domain(
+            kinds=(),
+            largest_gap=0,
+            cell_lengths=[None] * 3,
+            cell_sizes=None,
+            single_molecules=True,
+            endless_fragments=False,
         )
-        self.began_with_molecules, self.structures, self.molecules = start.single_molecules, 0, 0
-        self.cutoff, self.kinds, self.largest_gap = cutoff, set(start.kinds), start.largest_gap
-        self.cell_lengths, self.cell_sizes = list(start.cell_lengths), start.cell_sizes
+        self.kinds, self.largest_gap = set(self.start.kinds), self.start.largest_gap
+        self.cell_lengths, self.cell_sizes = list(self.start.cell_lengths), self.start.cell_sizes
 
     def add(self, structure: Structure) -> None:
         shape = shape_of(structure, self.cutoff)
@@ -117,14 +135,25 @@ class DomainSurvey:
             for axis in np.flatnonzero(structure.pbc):
                 self.cell_lengths[axis] = _widened(self.cell_lengths[axis], float(np.linalg.norm(structure.cell[axis])))
 
-    def domain(self) -> Domain:
-        return Domain(
+    def domain(self, structures: Iterable[Structure]) -> Domain:
+        """`structures` are those that were added. They are read again if a long reach could join periodic images."""
+        domain = Domain(
             kinds=tuple(sorted(self.kinds)),
             largest_gap=self.largest_gap,
             cell_lengths=tuple(self.cell_lengths),
             cell_sizes=self.cell_sizes,
-            single_molecules=self.began_with_molecules and self.molecules >= NEARLY_ALL * self.structures,
+            single_molecules=self.start.single_molecules and self.molecules >= NEARLY_ALL * self.structures,
+            endless_fragments=self.start.endless_fragments or any(endless for _, endless in self.kinds),
         )
+        if domain.endless_fragments or not self.largest_gap or self.cell_sizes is None:
+            return domain
+        reach = domain.reach(self.cutoff)
+        return replace(domain, endless_fragments=any(_is_endless(each, self.cutoff, reach) for each in structures))
+
+
+def _is_endless(structure: Structure, cutoff: float, reach: float) -> bool:
+    fragments = find_pairs(collate([structure]), cutoff, reach=reach).fragments if structure.pbc.any() else None
+    return fragments is not None and fragments.endless is not None
 
 
 def _kind(shape: Shape) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from backbones import Backbone, Edges, Features
 from backbones.kernels.geometry import envelope
 from data_lmdb import Batch, InputError, Pairs, Structure, check_neighbours, collate, find_pairs
 from data_lmdb.errors import located
+from data_lmdb.fragments import joining_length
 from data_lmdb.species import symbol_of
 from range_e3.calibration import Calibration
 from range_e3.config import ModelConfig
@@ -131,12 +132,13 @@ class ForceField(nn.Module):
             warnings.warn(f"A structure has {name} {value:g}, but this model {seen}.", stacklevel=1)
 
     def _suffice(self, pairs: Pairs) -> bool:
-        block, fragments = self.long_range, pairs.fragments
-        if block.molecules and pairs.molecules is None:
+        block, cutoff, fragments = self.long_range, self.config.cutoff, pairs.fragments
+        if (pairs.cutoff or inf) < cutoff or (block.molecules and pairs.molecules is None):
             return False
         if block.reach == inf:
             return True
-        return fragments is not None and (fragments.cutoff, fragments.reach) == (self.config.cutoff, block.reach)
+        wanted = joining_length(cutoff, block.reach), block.reach
+        return fragments is not None and (fragments.joining, fragments.reach) == wanted
 
     def _check_elements(self, numbers: Iterable[int], source: str) -> None:
         if unknown := sorted(set(numbers) - set(self.calibration.elements)):

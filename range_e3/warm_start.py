@@ -1,6 +1,7 @@
 """Give a trained local model masters, without changing what it predicts."""
 
 from dataclasses import asdict, fields, replace
+from math import inf
 from typing import Any
 
 from data_lmdb import InputError
@@ -42,16 +43,21 @@ def continue_from(trained: ForceField, config: ModelConfig, seed: int, domain: D
     `domain` joins that of the earlier and of the new data. The reach grows if the new data has larger gaps.
     """
     chosen = {name: value for name, value in asdict(config).items() if value is not None}
-    known_gap = trained.calibration.domain.largest_gap if trained.calibration.domain else 0.0
-    trained.calibration = replace(trained.calibration, domain=domain)
-    if trained.config.long_range == "none":
+    known = trained.calibration.domain
+    is_local, has_fragments = trained.config.long_range == "none", trained.config.has_fragments
+    if known is not None or is_local or has_fragments:  # or the block would refuse the data that it first learned
+        trained.calibration = replace(trained.calibration, domain=domain)
+    if is_local:
         return attach_masters(trained, seed, **chosen)
-    _refuse_conflicts(inherited_options(trained), chosen)
+    fixed = inherited_options(trained)
     reach = trained.long_range.reach
-    if domain.largest_gap > known_gap:
+    if chosen.get("reach") == inf:
+        fixed["reach"] = reach
+    _refuse_conflicts(fixed, chosen)
+    if domain.largest_gap > (known.largest_gap if known else 0):
         reach = max(reach, domain.reach(trained.config.cutoff))
     reach = chosen.get("reach", reach)
-    if not trained.config.has_fragments or reach == trained.long_range.reach:
+    if not has_fragments or reach == trained.long_range.reach:
         return trained
     model = assemble(replace(trained.config, reach=reach), trained.calibration, _dtype_name(trained), seed)
     model.load_state_dict(trained.state_dict())

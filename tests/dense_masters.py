@@ -58,6 +58,7 @@ class DenseGeometry:
     def __init__(self, atoms, cutoff, reach, molecules=False):
         radii = covalent_radii[atoms.numbers]
         unit = radii + radii[:, None] if molecules else np.ones((len(atoms), len(atoms)))
+        cutoff = max(cutoff, reach / 1.5)
         fragment, whole, endless = walk_fragments(atoms, cutoff * unit)
         member = np.eye(len(endless))[fragment]
         n = member.sum(0)

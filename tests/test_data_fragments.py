@@ -24,15 +24,16 @@ def scattered(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_fragments_and_links_are_those_of_a_walk_over_all_pairs(seed):
-    structures, cutoff, reach = [scattered(3 * seed + n) for n in range(3)], 2.8, 5.0
+@pytest.mark.parametrize("cutoff", [3.0, 1.1])  # the short one is joined in three steps
+def test_fragments_and_links_are_those_of_a_walk_over_all_pairs(seed, cutoff):
+    structures, joining, reach = [scattered(3 * seed + n) for n in range(3)], 3.0, 4.5
     batch = collate([Structure.from_atoms(atoms) for atoms in structures])
     found = find_pairs(batch, cutoff, reach=reach).fragments
     whole = batch.positions if found.image is None else batch.positions + batch.translations(found.image)
 
     labels, endless, links, start = [], [], Counter(), 0
     for atoms in structures:
-        fragment, walked, winds = walk_fragments(atoms, cutoff)
+        fragment, walked, winds = walk_fragments(atoms, joining)
         for i, j, vector in all_pairs(atoms, reach):
             same_image = np.abs(walked[i] + vector - walked[j]).max() < 1e-6
             if fragment[i] != fragment[j] or not (same_image or winds[fragment[i]]):
@@ -63,12 +64,18 @@ def test_a_large_graph_is_joined_in_any_order(order):
     assert (parts.image[second] - parts.image[first] == 1).all()
 
 
-def test_only_the_atoms_outside_the_largest_fragment_are_searched_around():
-    slab = fcc111("Cu", (4, 4, 6), vacuum=20, periodic=True)
-    stray, twin = Atoms("O", [slab.positions[-1] + [0, 0, 9]]), Atoms(slab.numbers, slab.positions + [0, 0, 25])
-    assert len(find_pairs(collate([Structure.from_atoms(slab + stray)]), 3.0, reach=45.0).fragments.links.pairs) > 5000
-    with pytest.raises(InputError, match="within the masters' reach.*neighbours per atom"):
-        find_pairs(collate([Structure.from_atoms(slab + twin)]), 3.0, reach=45.0)
+def test_a_long_reach_is_searched_only_where_fragments_remain():
+    """Around every atom of these, it would pass the limit on neighbours."""
+
+    def fragments(atoms):
+        return find_pairs(collate([Structure.from_atoms(atoms)]), 3.0, reach=60.0).fragments
+
+    slab = fcc111("Cu", (4, 4, 6), vacuum=45, periodic=True)
+    stray, twin = Atoms("O", [slab.positions[-1] + [0, 0, 42]]), Atoms(slab.numbers, slab.positions + [0, 0, 50.5])
+    assert len(fragments(slab + stray)) == 2 and len(fragments(slab + stray).links.pairs) > 5000
+    assert fragments(molecule("H2O", cell=[6, 6, 6], pbc=True).repeat(3)).endless.tolist() == [True]
+    with pytest.raises(InputError, match="neighbours per atom.*shorter model.reach"):
+        fragments(slab + twin)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from range_e3.long_range import Range
 from range_e3.long_range.masters import network
 from range_e3.long_range.masters.recording import recorded_attention
 
-CUTOFF, REACH = 3.0, 5.5
+CUTOFF, REACH = 2.6, 4.6  # fragments join within 3.07 Å
 
 
 def molecules(places, **box):
@@ -44,9 +44,9 @@ STRUCTURES = {
         "OHOCC", [[0, 0, 0], [1.4, 0, 0], [2.85, 0.2, 0], [0, 4, 0], [2.2, 4, 0]], cell=[4.5, 9, 9], pbc=True
     ),
     "a ring": molecules([[0, 0, 0], [4.7, 0, 0], [2, 4.6, 0]]),
-    "near its image": wrapped(molecules([[0, 0, 0]], cell=[[4.2, 0, 0], [1, 5.7, 0], [0, 1, 4.4]], pbc=True)),
+    "near its image": wrapped(molecules([[0, 0, 0]], cell=[[4.0, 0, 0], [1, 5.4, 0], [0, 1, 4.2]], pbc=True)),
     "linked round the cell": wrapped(molecules([[0, 0, 0], [4.7, 0, 0]], cell=[9.2, 20, 20], pbc=True)),
-    "all but endless": molecules([[0, 0, 0]], cell=[3.06, 0, 0], pbc=[True, False, False]),
+    "all but endless": molecules([[0, 0, 0]], cell=[3.11, 0, 0], pbc=[True, False, False]),
     "beside a wire": Atoms("C2", [[0, -4.4, 0], [1.4, -4.4, 0.3]], cell=[9, 0, 0], pbc=[1, 0, 0])
     + Atoms("C2", [[4, -4.4, 0], [6.5, -4.3, 0]])
     + molecules([[0, 0, 0], [4.6, 0.8, 0]]),

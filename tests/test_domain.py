@@ -11,7 +11,7 @@ from ase.build import bulk, molecule
 from tiny_runs import SMALL, log_of, write_labelled
 
 import range_e3
-from data_lmdb import InputError, Structure, collate
+from data_lmdb import InputError, Structure, collate, find_pairs
 from range_e3.build import assemble
 from range_e3.calibration import Survey, calibrate
 from range_e3.training.activity import block_activity
@@ -59,8 +59,9 @@ def energy(model, atoms):
     [
         ([water(), water(cell=[9, 9, 9], pbc=True)], 4.5, True, True),
         ([water(), pair(2.8)], 4.5, True, False),
-        ([water(), Atoms("H2", [[0, 0, 0], [5, 0, 0]])], 30, True, False),
-        ([Atoms("H2", [[0, 0, 0], [15, 0, 0]], cell=[20] * 3, pbc=True)], 30, True, False),
+        ([water(), Atoms("H2", [[0, 0, 0], [5, 0, 0]])], 15, True, False),
+        ([Atoms("H2", [[0, 0, 0], [15, 0, 0]], cell=[20] * 3, pbc=True)], 15, True, False),
+        ([Atoms("H2", [[0, 0, 0], [5, 0, 0]], cell=[12] * 3, pbc=True)], 15, False, False),  # that reach joins images
         ([water(), ice()], 4.5, False, False),
         ([molecule("NaCl")], 4.5, True, False),  # its bonds could outreach the cutoff
     ],
@@ -137,6 +138,27 @@ def test_an_encoding_that_has_seen_no_endless_fragment_says_so():
         energy(model, wire + Atoms("H", [[0, -1.45, 0]]))
 
 
+def test_a_model_of_dimers_refuses_a_box_whose_images_are_within_its_long_reach():
+    model, boxed = fitted([pair(5)]), pair(5)
+    boxed.pbc, boxed.cell = True, [21, 21, 21]
+    assert energy(model, boxed) == pytest.approx(energy(model, pair(5)), abs=1e-10)
+    for side in (18, 12):  # linked to its image, and joined to it
+        boxed.cell = [side] * 3
+        with pytest.raises(InputError, match="images lie within the masters' reach of 15 Å"):
+            energy(model, boxed)
+        assert np.isfinite(energy(fitted([boxed]), boxed))
+
+
+@pytest.mark.parametrize("options", WHOLE_BLOCKS, ids=str)
+def test_an_isolated_atom_is_never_refused_for_its_shape(options):
+    assert np.isfinite(energy(fitted([ice()], **options), Atoms("O")))
+
+
+def test_pairs_of_a_shorter_cutoff_are_found_again(build):
+    model, batch = build(long_range="none"), collate([Structure.from_atoms(molecule("CH3CH2OH"))])
+    assert model(replace(batch, pairs=find_pairs(batch, 2.0))).energy == model(batch).energy
+
+
 def test_md_stops_where_the_structure_leaves_the_domain(run, tmp_path):
     range_e3.save(fitted([water()], reach="inf"), tmp_path / "model.safetensors")
     atoms = pair(4)
@@ -144,6 +166,7 @@ def test_md_stops_where_the_structure_leaves_the_domain(run, tmp_path):
     ase.io.write(tmp_path / "start.xyz", atoms)
     status, _, error = run("md", tmp_path, tmp_path / "start.xyz", "--out", tmp_path / "md", "--ensemble", "nve")
     assert status == 1 and "At step" in error and "Å apart" in error
+    assert len(ase.io.read(tmp_path / "md/blown-up.xyz", ":")) > 1
 
 
 def test_a_warm_start_on_wider_gaps_widens_the_reach_and_the_domain(train, trained, tmp_path):
@@ -153,7 +176,8 @@ def test_a_warm_start_on_wider_gaps_widens_the_reach_and_the_domain(train, train
             train("--train.warm_start", trained, "--data.valid_fraction", 0.2, *flags, source=dimers, out=out)[0] == 0
         )
     before, fitted, given = (range_e3.load(path) for path in (trained, tmp_path / "fitted", tmp_path / "given"))
-    assert (before.config.reach, given.config.reach) == (4.5, 7) and fitted.config.reach > 30
+    assert (before.config.reach, given.config.reach) == (4.5, 7) and fitted.config.reach > 16
+    assert "reach is inf, but the trained" in train("--train.warm_start", trained, "--model.reach", "inf", out="inf")[2]
     assert 5.5 < fitted.calibration.domain.largest_gap < 6
 
 
@@ -172,7 +196,7 @@ def test_an_infinite_reach_is_typed_as_inf_and_stored_as_plain_json(train, run, 
         ({"reach": 5.2}, "at least 1.1 cutoffs, 5.5 Å"),
         ({"reach": float("nan")}, "reach is nan"),
         ({"reach": 8, "size_gate": True}, "size_gate=True looks at the whole structure"),
-        ({"encode_molecules": True, "cutoff": 2.0}, "bonds of these elements within the cutoff"),
+        ({"encode_molecules": True, "cutoff": 2.0}, "a cutoff of 2.5 Å for these elements"),
     ],
 )
 def test_options_that_cannot_add_up_are_explained(options, message):

@@ -152,6 +152,12 @@ def test_forces_are_continuous_and_their_work_is_the_change_in_energy(build, bac
     assert_continuous_and_conservative(build(**BACKBONES[backbone], master_degree=degree), path)
 
 
+@BOTH_DEGREES
+@pytest.mark.parametrize("name", ["two part", "three part", "a molecule nears its image"])
+def test_the_same_holds_where_a_long_reach_joins_fragments_beyond_the_cutoff(build, degree, name):
+    assert_continuous_and_conservative(build(master_degree=degree, cutoff=2.0, reach=REACH), PATHS[name])
+
+
 @MODELS
 @pytest.mark.parametrize("path", [stretched, PATHS["three part"], at_its_image], ids=["bonds", "gaps", "image"])
 def test_the_same_holds_with_a_centroid_for_each_molecule(build, backbone, degree, path):
@@ -244,7 +250,7 @@ def collision(model, timestep, steps):
 
 @BOTH_DEGREES
 def test_md_through_a_collision_has_the_models_forces_and_the_error_of_verlet_alone(build, degree):
-    model = build(master_degree=degree, encode_molecules=degree == 2)
+    model = build(master_degree=2, encode_molecules=True) if degree else build(cutoff=2.0, reach=REACH)
     (coarse, kinds), (fine, _) = collision(model, 1.0, 90), collision(model, 0.5, 180)
     assert kinds == {(2, False), (2, True), (1, False)}
     assert 3.5 < np.std(coarse) / np.std(fine[1::2]) < 4.5

@@ -95,6 +95,7 @@ def test_a_stored_model_can_be_trained_further(run, tmp_path):
     flags = ["--data.train", STORED / "hydrogen.xyz", "--train.epochs", 1, "--out", tmp_path / "run"]
     assert run("train", "--train.warm_start", STORED / "run-v1", *flags)[0] == 0
     assert range_e3.load(tmp_path / "run").config == range_e3.load(STORED / "run-v1").config
+    assert range_e3.load(tmp_path / "run").calibration.domain is None  # what it first learned is not known
 
 
 def test_a_stored_simulation_of_beads_continues_to_where_it_would_have_ended(run, tmp_path):

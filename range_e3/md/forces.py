@@ -6,7 +6,7 @@ from math import inf
 from torch import Tensor
 
 from data_lmdb import Batch, Fragments, Pairs, find_pairs
-from data_lmdb.fragments import find_fragments, grouped
+from data_lmdb.fragments import find_fragments, find_molecules
 from range_e3.force_field import ForceField
 from range_e3.predictor import Predictor
 
@@ -40,25 +40,24 @@ class ModelForces:
         return energy, forces.view_as(positions)
 
     def _pairs(self, host: Batch) -> Pairs:
-        device, molecules = self.batch.positions.device, self.model.long_range.molecules
-        lasting = self.lasting_fragments
-        reach = self.reach if lasting is None else inf  # of the fragments that are still to be found
-        if device.type != "cpu" and reach == inf and not molecules:
-            return replace(self.pairs, fragments=lasting)
-        near = grouped(host, self.host_pairs.shorter_than(self.cutoff, host), self.cutoff, reach, molecules)
-        if lasting is not None:
-            near = replace(near, fragments=lasting)
+        device, wants_molecules = self.batch.positions.device, self.model.long_range.molecules
+        fragments, molecules = self.lasting_fragments, None
+        wants_fragments = self.reach < inf and fragments is None
+        if device.type == "cpu" or wants_fragments or wants_molecules:
+            near = self.host_pairs.shorter_than(self.cutoff, host)
+            if wants_fragments:
+                fragments = find_fragments(host, near, self.cutoff, self.reach)
+            if wants_molecules:
+                _, molecules = find_molecules(host, near)
         if device.type == "cpu":
-            return near
+            return replace(near, fragments=fragments, molecules=molecules)
         # Pairs past the cutoff add nothing, so a GPU keeps the list that it has.
-        return replace(self.pairs, fragments=near.fragments, molecules=near.molecules).to(device)
+        return replace(self.pairs, fragments=fragments, molecules=molecules).to(device)
 
     def _lasting_fragments(self, host: Batch) -> Fragments | None:
         """Those that hold as long as the list does: joined with a skin to spare, and with a skin between them."""
         if self.reach == inf:
             return None
-        inner, outer = max(self.cutoff - self.skin, 0), self.reach + self.skin
-        fragments = find_fragments(host, self.host_pairs.shorter_than(inner, host), inner, outer)
-        if fragments.links is not None:
-            return None
-        return replace(fragments, cutoff=self.cutoff, reach=self.reach).to(self.batch.positions.device)
+        firm = self.host_pairs.shorter_than(self.cutoff - self.skin, host)
+        fragments = find_fragments(host, firm, self.cutoff, self.reach, margin=self.skin)
+        return fragments.to(self.batch.positions.device) if fragments.links is None else None

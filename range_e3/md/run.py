@@ -15,7 +15,6 @@ from ase import units
 from tqdm import tqdm
 
 from data_lmdb import InputError, collate
-from data_lmdb.errors import located
 from range_e3.force_field import ForceField
 from range_e3.freezing import freeze
 from range_e3.interruption import Interrupted, noting_signals
@@ -121,9 +120,7 @@ class Simulation:
         began = shown = self.saved_at = time.perf_counter()
         with noting_signals() as signals, tqdm(total=total, initial=first, unit=" steps", disable=None) as bar:
             while self.step < total and not signals:
-                with located(f"At step {self.step + 1}"):  # the atoms can leave the model's domain
-                    self.state.step()
-                self.step += 1
+                self.advance()
                 self.watch()
                 self.record()
                 now = time.perf_counter()
@@ -142,6 +139,15 @@ class Simulation:
         self.folder.write_frames(
             self.folder.final, [(self.watchdog.frames[-1], n) for n in range(self.config.replicas)]
         )
+
+    def advance(self) -> None:
+        try:
+            self.state.step()
+        except InputError as error:  # the atoms have left the model's domain
+            frames = [(frame, replica) for replica in range(self.config.replicas) for frame in self.watchdog.frames]
+            self.folder.write_frames(path := self.folder.blown_up, frames)
+            raise InputError(f"At step {self.step + 1}: {error} The last frames are in {path}.") from None
+        self.step += 1
 
     def watch(self) -> None:
         if (fault := self.watchdog.check(self.step)) is not None:

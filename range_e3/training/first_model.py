@@ -15,6 +15,7 @@ from range_e3.calibration import Survey, calibrate
 from range_e3.config import ModelConfig
 from range_e3.domain import DomainSurvey
 from range_e3.force_field import ForceField
+from range_e3.long_range import Range
 from range_e3.long_range.mesh import covering_mesh
 from range_e3.model_file import load
 from range_e3.training.config import RunConfig
@@ -54,6 +55,12 @@ def first_model(config: RunConfig, splits: Splits) -> ForceField:
             _require_labels(name, summary, config)
     if model.long_range.reach < inf:
         logger.info("Fragments share their masters up to a gap of %g Å.", model.long_range.reach)
+    domain, block = model.calibration.domain, model.long_range
+    if isinstance(block, Range) and block.reach < inf and block.uses_placement and domain and domain.endless_fragments:
+        logger.warning(
+            "The masters encode positions, and the data has wires, slabs or bulk. The energy will jump if a fragment "
+            "joins its own image while another is linked to it. A new model with the default encoding has no such jump."
+        )
     set_fused(model, settings.fused)
     return model.to(getattr(torch, settings.dtype))
 
@@ -85,7 +92,7 @@ def _warm_model(path: str, config: RunConfig, splits: Splits) -> ForceField:
     for index, structure in zip(splits.train.indices, splits.train, strict=True):
         with located(f"{config.data.train}, structure {index}"):
             survey.add(structure)
-    domain = survey.domain()
+    domain = survey.domain(splits.train)
     if trained.config.long_range == "none":  # only the size gate uses the range, and it is new
         sizes = sizes_of(splits.train)
         trained.calibration = replace(calibration, atom_range=(int(sizes.min()), int(sizes.max())))

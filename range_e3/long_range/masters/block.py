@@ -86,10 +86,8 @@ class Range(LongRange):
         self.reach = config.resolved()["reach"]
         self.molecules = bool(config.has_fragments and config.encode_molecules and self.uses_placement)
         if self.molecules and (longest := longest_link(calibration.elements)) > config.cutoff:
-            raise InputError(
-                f"encode_molecules needs the bonds of these elements within the cutoff, which takes {longest:.1f} Å. "
-                "Raise the cutoff, or leave that option out."
-            )
+            needs = "atoms, not beads" if longest == inf else f"a cutoff of {longest:.1f} Å for these elements' bonds"
+            raise InputError(f"encode_molecules needs {needs}. Leave that option out.")
         self.masters = nn.Parameter(torch.randn(config.masters, config.master_channels))
         self.gate = None
         if config.size_gate and config.masters > 1:
@@ -128,6 +126,8 @@ class Range(LongRange):
             pairs = find_pairs(batch, self.config.cutoff, **self.grouping) if batch.pairs is None else batch.pairs
             placed = pairs.molecules if self.molecules else pairs.fragments
             assert placed is not None
+            if not self.molecules and placed.joining > self.config.cutoff:
+                domain.check_images(batch, placed)
             domain.check_endless_fragments(placed)
 
     def become_identity(self) -> None:

@@ -95,12 +95,7 @@ def _linked_placement(
         finite = _solve_with_zero_where_endless(sharing, sizes[:, None], fragments)
         g = g * finite[first] * finite[second]
 
-    # A link can lead to another image of its second fragment than the one that `positions` holds.
-    cells = pairs.shift
-    if fragments.image is not None:
-        cells = cells + fragments.image[pairs.first] - fragments.image[pairs.second]
-    winding = batch.translations(cells, pairs.first)
-
+    winding = batch.translations(fragments.link_windings(), pairs.first)
     pull = (g * winding).masked_fill((first == second)[:, None], 0)  # within one fragment the two ends cancel
     centroids = sharing.network(sizes, g[:, 0]).solve(sharing.sum(positions) + sharing.to_both_ends(pull, -pull))
     offsets = positions - sharing.to_atoms(centroids)

@@ -1,7 +1,7 @@
 """Which atoms a set of masters belongs to, and how near fragments share theirs.
 
 Each fragment has its own masters. A link between two fragments has a conductance g that is zero at the reach and as
-good as infinite at the cutoff. Sums over atoms pass through Γ = (diag(n) + Laplacian(g))⁻¹, so distant fragments keep
+good as infinite where they join. Sums over atoms pass through Γ = (diag(n) + Laplacian(g))⁻¹, so distant fragments keep
 their own, and nothing jumps when two merge.
 """
 
@@ -16,9 +16,9 @@ from range_e3.long_range.masters.network import Network, build_network
 LARGEST_CONDUCTANCE = 1e12  # two fragments then differ by n / 1e12, and float64 still resolves that difference
 
 
-def conductance(length: Tensor, cutoff: float, reach: float) -> Tensor:  # [links] both
-    """g = ((1 - t) / t)⁴, with t = (r - cutoff) / (reach - cutoff)."""
-    t = ((length - cutoff) / (reach - cutoff)).clamp(0, 1)
+def conductance(length: Tensor, joining: float, reach: float) -> Tensor:  # [links] both
+    """g = ((1 - t) / t)⁴, with t = (r - joining) / (reach - joining)."""
+    t = ((length - joining) / (reach - joining)).clamp(0, 1)
     return (1 - t) ** 4 / (t**4 + 1 / LARGEST_CONDUCTANCE)
 
 
@@ -34,7 +34,7 @@ class Sharing:
             pairs = self.links.pairs
             self.first, self.second = self.fragment[pairs.first], self.fragment[pairs.second]
             length = pairs.vectors(batch).norm(dim=1) / self.links.unit
-            self.conductance = conductance(length, fragments.cutoff, fragments.reach)
+            self.conductance = conductance(length, fragments.joining, fragments.reach)
 
     def __len__(self) -> int:
         return len(self.sizes)
