@@ -62,6 +62,8 @@ def test_a_study_runs_what_is_missing_and_shows_what_failed(script, tmp_path):
     assert "Its keys" in script("plot_scan.py", SCAN, done.parent, "--along", "angle", "--out", picture)[2]
     row = script("additivity.py", SCAN, done.parents[1], "--gaps", "[5]")[1].splitlines()[1].split()
     assert (row[0], row[-1]) == ("local", "2") and float(row[2]) < 0.01
+    row = script("collision.py", SCAN, done.parents[1], "--speed", 0.5)[1].splitlines()[1].split()
+    assert (row[0], row[-1]) == ("local", "2") and float(row[1]) > 0 and float(row[4]) < 3
 
 
 def test_a_cell_that_runs_elsewhere_is_left_alone(recipe):
