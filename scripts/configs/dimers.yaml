@@ -16,6 +16,6 @@ model:
 train:
   epochs: 250
   batch_size: 8
-  learning_rate: 0.02
+  learning_rate: 0.04
   energy_weight: 100
   patience: null

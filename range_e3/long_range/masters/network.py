@@ -19,7 +19,7 @@ MOST_DENSE_WORK = 2_000_000  # groups × largest_group³; beyond, a CPU is faste
 TOLERANCE = 1e-13  # of the sparse solver's error, in the network's energy norm
 MOST_ITERATIONS = 5_000
 COLUMNS = 8  # solved at a time, so that the vectors of a large group stay in the cache
-STRONG_EDGES = 1.25  # for each fragment; so few close few loops, and their factors stay sparse
+STRONG_EDGES = 1.0  # for each fragment; with more, their loops fill the factors faster than linearly
 
 
 class Network(Protocol):
