@@ -18,6 +18,7 @@ from data_lmdb.search_limits import check_searchable, search_box
 from data_lmdb.species import is_bead
 
 USUAL_REACH = 1.5  # in lengths that join
+MANY_PAIRS, THINNING = 10_000, 8
 # In sums of two covalent radii. Bonds stay below the first in hot MD, and hydrogen bonds above the second.
 BONDED, BROKEN = 1.35, 1.65
 
@@ -93,7 +94,14 @@ def longest_link(elements: Sequence[int]) -> float:
 
 def joined_atoms(batch: Batch, pairs: Pairs) -> Components:
     first, second, shift = (column.cpu().numpy() for column in (pairs.first, pairs.second, pairs.shift))
-    return connected_components(len(batch.positions), first, second, shift[:, : _axes(batch)])
+    atoms, axes = len(batch.positions), _axes(batch)
+    if not axes or len(first) < MANY_PAIRS:
+        return connected_components(atoms, first, second, shift[:, :axes])
+    # In a liquid or a solid a few of the pairs join nearly everything, and the others then tell nothing new.
+    parts = connected_components(atoms, first[::THINNING].copy(), second[::THINNING].copy(), shift[::THINNING].copy())
+    label = np.where(parts.endless[parts.label], parts.label, -1 - np.arange(atoms))  # shared within endless parts only
+    (telling,) = ((label[first] != label[second]) | (first == second)).nonzero()
+    return _merged(parts, Contacts(first, second, shift, np.zeros(len(first))).pick(telling))
 
 
 def find_contacts(batch: Batch, parts: Components, reach: float) -> Contacts | None:

@@ -9,6 +9,7 @@ from ase import Atoms
 from ase.build import bulk, fcc111, molecule
 from dense_masters import all_pairs, walk_fragments
 
+import data_lmdb
 from data_lmdb import InputError, Structure, collate, find_pairs
 from data_lmdb.components import connected_components
 from data_lmdb.shapes import shape_of
@@ -25,7 +26,10 @@ def scattered(seed):
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("cutoff", [3.0, 1.1])  # the short one is joined in three steps
-def test_fragments_and_links_are_those_of_a_walk_over_all_pairs(seed, cutoff):
+def test_fragments_and_links_are_those_of_a_walk_over_all_pairs(monkeypatch, seed, cutoff):
+    if seed % 2:
+        monkeypatch.setattr(data_lmdb.fragments, "MANY_PAIRS", 0)
+        monkeypatch.setattr(data_lmdb.fragments, "THINNING", 2)
     structures, joining, reach = [scattered(3 * seed + n) for n in range(3)], 3.0, 4.5
     batch = collate([Structure.from_atoms(atoms) for atoms in structures])
     found = find_pairs(batch, cutoff, reach=reach).fragments
