@@ -6,8 +6,9 @@ import numpy as np
 
 from data_lmdb.batch import Batch, collate
 from data_lmdb.components import Components
+from data_lmdb.contacts import find_contacts, shortest_tree
 from data_lmdb.errors import InputError
-from data_lmdb.fragments import find_contacts, find_molecules, joined_atoms, longest_link, shortest_tree
+from data_lmdb.fragments import find_molecules, joined_atoms, longest_link
 from data_lmdb.neighbours import find_pairs
 from data_lmdb.structure import Structure
 

@@ -58,6 +58,11 @@ def test_fragments_and_links_are_those_of_a_walk_over_all_pairs(monkeypatch, see
     assert torch.equal(group[found.of_atom[pairs.first]], group[found.of_atom[pairs.second]])
 
 
+def test_the_usual_reach_joins_at_exactly_the_cutoff():
+    """(1.5 c) / 1.5 can round to more than c, which would pass for a long reach."""
+    assert all(data_lmdb.fragments.joining_length(c, 1.5 * c) == c for c in np.arange(20, 80) / 10)
+
+
 @pytest.mark.parametrize("order", ["rising", "shuffled", "star"])
 def test_a_large_graph_is_joined_in_any_order(order):
     count = 100_000
