@@ -100,11 +100,11 @@ def test_accumulated_batches_give_the_gradient_of_one(build):
     torch.testing.assert_close(parts, trainer.gradient([collate(data)]), rtol=1e-10, atol=1e-13)
 
 
-def test_ranks_take_equal_steps_through_each_structure_once():
+def test_ranks_take_equal_steps_through_each_structure_once(build):
     data = [replace(structure, energy=float(index)) for index, structure in enumerate(structures(25))]
     config = RunConfig(data=DataConfig(train=""), out="run", train=TrainConfig(batch_atoms=12, accumulate=2, epochs=1))
     feeds = [Feed(data, config, Ranks(rank, 3)) for rank in range(3)]
-    steps = [list(feed.load(1, 0, 3.0, torch.device("cpu"))) for feed in feeds]
+    steps = [list(feed.load(1, 0, build())) for feed in feeds]
     assert {len(of_rank) for of_rank in steps} == {feeds[0].total_steps()} and [] in steps[2]
     assert sorted(e for of_rank in steps for step in of_rank for batch in step for e in batch.energy.tolist()) == list(
         range(25)
