@@ -10,8 +10,8 @@ import torch
 from e3nn.o3 import Irrep
 from torch import Tensor, nn
 
+from backbones.activations import Silu
 from backbones.base import Features
-from backbones.kernels.activations import Silu
 from backbones.kernels.kernel import Fusable
 from backbones.kernels.products import multiply
 

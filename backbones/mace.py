@@ -6,10 +6,10 @@ from e3nn.o3 import Irrep, Irreps
 from torch import Tensor, nn
 
 from backbones.base import SCALAR, Backbone, Edges, Features, LayerOutput
-from backbones.embedding import Context, Embedding
-from backbones.interaction import Interaction
-from backbones.kernels.contraction import SymmetricContraction
-from backbones.kernels.geometry import PairGeometry
+from backbones.layers.contraction import SymmetricContraction
+from backbones.layers.embedding import Context, Embedding
+from backbones.layers.geometry import PairGeometry
+from backbones.layers.interaction import Interaction
 from backbones.linear import ElementLinear, IrrepsLinear, add_features, perceptron
 
 

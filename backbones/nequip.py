@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from e3nn.o3 import Irrep, Irreps
 from torch import Tensor, nn
 
+from backbones.activations import GateFormula
 from backbones.base import SCALAR, Backbone, Edges, Features, LayerOutput, natural_irreps
-from backbones.embedding import Context, Embedding
-from backbones.interaction import Interaction
 from backbones.kernels import Kernel
-from backbones.kernels.activations import GateFormula
-from backbones.kernels.convolution import convolution_paths
-from backbones.kernels.geometry import PairGeometry
+from backbones.layers.convolution import convolution_paths
+from backbones.layers.embedding import Context, Embedding
+from backbones.layers.geometry import PairGeometry
+from backbones.layers.interaction import Interaction
 from backbones.linear import ElementLinear, Linear, add_features
 
 

@@ -7,10 +7,10 @@ from e3nn.o3 import Irreps
 from torch import Tensor, nn
 
 from backbones.base import SCALAR, VECTOR, Backbone, Edges, Features, LayerOutput
-from backbones.embedding import Context, Embedding
 from backbones.kernels import Kernel, Rows
-from backbones.kernels.geometry import CosineGeometry
-from backbones.kernels.pairs import BOTH_WAYS, PairKernel
+from backbones.layers.embedding import Context, Embedding
+from backbones.layers.geometry import CosineGeometry
+from backbones.layers.pairs import BOTH_WAYS, PairKernel
 from backbones.linear import Affine, Linear, two_layers
 
 NORM_FLOOR = 1e-4  # under the root of |V v|², which is zero on symmetric sites

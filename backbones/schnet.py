@@ -6,9 +6,9 @@ from e3nn.o3 import Irreps
 from torch import Tensor, nn
 
 from backbones.base import SCALAR, Backbone, Edges, Features, LayerOutput
-from backbones.embedding import Context, Embedding
-from backbones.kernels.convolution import Convolution, Path
-from backbones.kernels.geometry import CosineGeometry
+from backbones.layers.convolution import Convolution, Path
+from backbones.layers.embedding import Context, Embedding
+from backbones.layers.geometry import CosineGeometry
 from backbones.linear import Affine, Linear
 
 SOFTPLUS_GAIN = 1.8756  # 1 / sqrt(E[ssp(z)²]) for a standard normal z

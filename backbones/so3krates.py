@@ -11,10 +11,10 @@ from e3nn.o3 import Irreps
 from torch import Tensor, nn
 
 from backbones.base import SCALAR, Backbone, Edges, Features, LayerOutput, OptionError, natural_irreps
-from backbones.embedding import Context, Embedding
 from backbones.kernels import Kernel, Rows
-from backbones.kernels.geometry import CosineGeometry
-from backbones.kernels.pairs import BOTH_WAYS
+from backbones.layers.embedding import Context, Embedding
+from backbones.layers.geometry import CosineGeometry
+from backbones.layers.pairs import BOTH_WAYS
 from backbones.linear import Affine, HeadLinear, two_layers
 
 QUIET_START = 0.3  # messages are cubic in x, and training is faster if they start below unit variance

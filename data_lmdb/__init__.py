@@ -7,7 +7,7 @@ from data_lmdb.fingerprints import fingerprint
 from data_lmdb.loading import load_batches
 from data_lmdb.marks import marked_sets
 from data_lmdb.named_sets import NAMED_SETS
-from data_lmdb.neighbours import check_neighbours, find_pairs
+from data_lmdb.neighbours.search import check_neighbours, find_pairs
 from data_lmdb.opening import open_data
 from data_lmdb.options import ReadOptions
 from data_lmdb.planning import plan_batches, sizes_of

@@ -5,7 +5,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
 from data_lmdb.errors import InputError
-from data_lmdb.search_limits import search_box
+from data_lmdb.neighbours.limits import search_box
 from data_lmdb.species import is_known
 from data_lmdb.structure import Structure
 

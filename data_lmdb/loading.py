@@ -11,7 +11,7 @@ import torch
 from data_lmdb.batch import Batch, collate
 from data_lmdb.dataset import Dataset
 from data_lmdb.errors import InputError
-from data_lmdb.neighbours import find_pairs
+from data_lmdb.neighbours.search import find_pairs
 from data_lmdb.prefetch import prefetch
 from data_lmdb.structure import Structure
 from data_lmdb.views import Subset

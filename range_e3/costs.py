@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from data_lmdb import Batch
-from range_e3.force_field import ForceField
+from range_e3.model.force_field import ForceField
 
 WARM_UP = 2
 

@@ -1,11 +1,11 @@
 """Measure how much models change two molecules' energy and forces when they share a structure but are far apart."""
 
 from range_e3 import load
+from range_e3.analysis.additivity import additivity_errors
 from range_e3.cli import command_line
-from range_e3.evaluation.additivity import additivity_errors
-from range_e3.parsing import Parser, add_read_options, open_for
+from range_e3.cli.parser import Parser, add_read_options, open_for
+from range_e3.report.tables import text_table
 from range_e3.studies.results import VariantResult, find_models, mean_and_spread, plus_minus
-from range_e3.tables import text_table
 
 
 def main() -> None:

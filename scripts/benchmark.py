@@ -21,9 +21,9 @@ import numpy as np
 from data_lmdb import InputError, require_new_folder
 from range_e3 import save
 from range_e3.cli import command_line
-from range_e3.mace_import import import_mace
-from range_e3.plots import new_figure
-from range_e3.tables import text_table
+from range_e3.model.mace_import import import_mace
+from range_e3.report.plots import new_figure
+from range_e3.report.tables import text_table
 
 # glibc returns large blocks to the system when they are freed, and every reuse then faults its pages in again.
 ALLOCATORS = {"default": {}, "tuned": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}}

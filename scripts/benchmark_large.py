@@ -16,7 +16,7 @@ from scipy.spatial.transform import Rotation
 import range_e3
 from data_lmdb import InputError, read_structures
 from range_e3.cli import command_line
-from range_e3.tables import text_table
+from range_e3.report.tables import text_table
 
 CALLS = 3
 

@@ -51,7 +51,7 @@ class Ours:
 
     def __init__(self, folder: Path, device: str, imported: bool = False, frozen: bool = True, **options: Any) -> None:
         import range_e3
-        from range_e3.predictor import Predictor
+        from range_e3.inference.predictor import Predictor
 
         if imported and (folder / "mace.safetensors").exists():
             model = range_e3.attach_masters(range_e3.load(folder / "mace.safetensors"), **options)

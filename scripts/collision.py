@@ -10,11 +10,11 @@ from scipy.spatial.transform import Rotation
 from data_lmdb import Structure, collate
 from range_e3 import freeze, load
 from range_e3.cli import command_line
+from range_e3.cli.parser import Parser, add_read_options, open_for
 from range_e3.md.forces import ModelForces
 from range_e3.md.integrator import Integrator
-from range_e3.parsing import Parser, add_read_options, open_for
+from range_e3.report.tables import text_table
 from range_e3.studies.results import find_models, mean_and_spread, plus_minus
-from range_e3.tables import text_table
 
 START_GAP = 1.6  # cutoffs, which is past the default reach
 TEMPERATURE = 300.0  # K, of the molecules' own motion

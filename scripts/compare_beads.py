@@ -9,12 +9,12 @@ from ase.geometry import find_mic
 import range_e3
 from data_lmdb import InputError, Subset, open_data, require_new_folder, select
 from range_e3.cli import command_line
+from range_e3.cli.parser import Parser
 from range_e3.evaluation import error_table, evaluate
 from range_e3.md import MdConfig, Observables, run_md
 from range_e3.md.observables import dihedral
-from range_e3.parsing import Parser
-from range_e3.plots import new_figure
-from range_e3.tables import text_table
+from range_e3.report.plots import new_figure
+from range_e3.report.tables import text_table
 
 EDGES = np.linspace(-180, 180, 37)
 

@@ -1,7 +1,7 @@
 """Compare a local model, the paper's masters, invariant masters and masters of degree 1 and 2, with one recipe."""
 
 from range_e3.cli import command_line
-from range_e3.parsing import run_config
+from range_e3.cli.parser import run_config
 from range_e3.studies import master_variants, run_study, study_parser
 from range_e3.studies.masters import KINDS
 

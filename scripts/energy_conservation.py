@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from range_e3.cli import command_line
+from range_e3.cli.parser import Parser
 from range_e3.md import MdConfig, run_md
-from range_e3.parsing import Parser
-from range_e3.plots import new_figure
+from range_e3.report.plots import new_figure
+from range_e3.report.tables import printable
 from range_e3.studies.results import find_models, write_table
-from range_e3.tables import printable
 
 LOG_FS = 5.0
 

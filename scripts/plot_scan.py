@@ -1,9 +1,9 @@
 """Plot models' energies along a scan, beside its labels."""
 
 from range_e3 import load
+from range_e3.analysis.scans import plot_scans
 from range_e3.cli import command_line
-from range_e3.evaluation.scans import plot_scans
-from range_e3.parsing import Parser, add_read_options, open_for
+from range_e3.cli.parser import Parser, add_read_options, open_for
 from range_e3.studies.results import find_models
 
 

@@ -7,16 +7,16 @@ from jsonargparse import Namespace
 
 from data_lmdb import InputError, summarize
 from range_e3 import load
+from range_e3.analysis.scans import draw_scan, scan_groups
 from range_e3.cli import command_line
-from range_e3.evaluation.scans import draw_scan, scan_groups
-from range_e3.parsing import run_config
-from range_e3.plots import new_figure
+from range_e3.cli.parser import run_config
+from range_e3.report.plots import new_figure
+from range_e3.report.tables import printable
 from range_e3.studies import run_study, study_parser
 from range_e3.studies.comparison import held_out
 from range_e3.studies.displacement import rigid_scans
 from range_e3.studies.methods import add_methods, method_options
 from range_e3.studies.results import VariantResult, mean_and_spread, plus_minus
-from range_e3.tables import printable
 from range_e3.training.splits import open_beside
 
 BACKBONES = ["schnet", "painn", "so3krates", "nequip", "mace"]

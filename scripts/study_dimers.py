@@ -7,9 +7,9 @@ from jsonargparse import Namespace
 from data_lmdb import InputError, Subset
 from range_e3 import load
 from range_e3.cli import command_line
+from range_e3.cli.parser import run_config
 from range_e3.evaluation import evaluate
-from range_e3.parsing import run_config
-from range_e3.plots import new_figure
+from range_e3.report.plots import new_figure
 from range_e3.studies import run_study, study_parser
 from range_e3.studies.comparison import ERRORS
 from range_e3.studies.figures import draw_bars

@@ -11,7 +11,7 @@ from ase.build import bulk
 
 import range_e3
 from data_lmdb.species import new_atoms
-from range_e3.priors import Molecule, Priors
+from range_e3.physics.priors import Molecule, Priors
 
 PAGE = (Path(__file__).parents[1] / "docs" / "md.md").read_text(encoding="utf-8")
 RELAXATION, VIBRATIONS, NPT = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)

@@ -9,8 +9,8 @@ from ase.build import molecule
 
 import range_e3
 from data_lmdb import Structure, collate
-from range_e3.attention import attention_weights, decompose, force_response
-from range_e3.build import assemble
+from range_e3.analysis.attention import attention_weights, decompose, force_response
+from range_e3.model.build import assemble
 
 
 def two_molecules():

@@ -8,7 +8,7 @@ import torch
 from ase.build import molecule
 from e3nn import o3
 
-from backbones.kernels.activations import SILU_GAIN
+from backbones.activations import SILU_GAIN
 from backbones.painn import NORM_FLOOR
 from backbones.schnet import SOFTPLUS_GAIN
 from data_lmdb import InputError, Structure, collate

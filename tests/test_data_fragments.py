@@ -11,8 +11,8 @@ from dense_masters import all_pairs, walk_fragments
 
 import data_lmdb
 from data_lmdb import InputError, Structure, collate, find_pairs
-from data_lmdb.components import connected_components
-from data_lmdb.shapes import shape_of
+from data_lmdb.neighbours.components import connected_components
+from data_lmdb.neighbours.shapes import shape_of
 
 
 def scattered(seed):
@@ -28,8 +28,8 @@ def scattered(seed):
 @pytest.mark.parametrize("cutoff", [3.0, 1.1])  # the short one is joined in three steps
 def test_fragments_and_links_are_those_of_a_walk_over_all_pairs(monkeypatch, seed, cutoff):
     if seed % 2:
-        monkeypatch.setattr(data_lmdb.fragments, "MANY_PAIRS", 0)
-        monkeypatch.setattr(data_lmdb.fragments, "THINNING", 2)
+        monkeypatch.setattr(data_lmdb.neighbours.fragments, "MANY_PAIRS", 0)
+        monkeypatch.setattr(data_lmdb.neighbours.fragments, "THINNING", 2)
     structures, joining, reach = [scattered(3 * seed + n) for n in range(3)], 3.0, 4.5
     batch = collate([Structure.from_atoms(atoms) for atoms in structures])
     found = find_pairs(batch, cutoff, reach=reach).fragments
@@ -60,7 +60,7 @@ def test_fragments_and_links_are_those_of_a_walk_over_all_pairs(monkeypatch, see
 
 def test_the_usual_reach_joins_at_exactly_the_cutoff():
     """(1.5 c) / 1.5 can round to more than c, which would pass for a long reach."""
-    assert all(data_lmdb.fragments.joining_length(c, 1.5 * c) == c for c in np.arange(20, 80) / 10)
+    assert all(data_lmdb.neighbours.fragments.joining_length(c, 1.5 * c) == c for c in np.arange(20, 80) / 10)
 
 
 @pytest.mark.parametrize("order", ["rising", "shuffled", "star"])

@@ -16,10 +16,10 @@ from backbones.base import VECTOR
 from backbones.kernels import set_fused
 from data_lmdb import Structure, collate, find_pairs
 from range_e3 import ModelConfig
-from range_e3.calibration import Calibration
 from range_e3.long_range import Range
 from range_e3.long_range.masters import network
 from range_e3.long_range.masters.recording import recorded_attention
+from range_e3.model.calibration import Calibration
 
 CUTOFF, REACH = 2.6, 4.6  # fragments join within 3.07 Å
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import range_e3
 from backbones import Edges, LayerOutput
 from data_lmdb import InputError, Structure, collate
-from range_e3.evaluation.additivity import additivity_errors
+from range_e3.analysis.additivity import additivity_errors
 from range_e3.long_range.masters.aggregate import Alpha
 from range_e3.long_range.masters.cell_waves import cell_waves
 from range_e3.long_range.masters.sharing import Sharing

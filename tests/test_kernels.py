@@ -13,13 +13,13 @@ import torch
 from e3nn import nn as e3nn_nn
 from e3nn import o3
 
+from backbones.activations import GateFormula, Silu
 from backbones.base import natural_irreps
 from backbones.kernels import Kernel, compiler, set_fused
-from backbones.kernels.activations import GateFormula, Silu
-from backbones.kernels.contraction import SymmetricContraction, independent_products
-from backbones.kernels.convolution import Convolution, convolution_paths
-from backbones.kernels.geometry import PairGeometry
-from backbones.kernels.pairs import PairInputs
+from backbones.layers.contraction import SymmetricContraction, independent_products
+from backbones.layers.convolution import Convolution, convolution_paths
+from backbones.layers.geometry import PairGeometry
+from backbones.layers.pairs import PairInputs
 
 BACK_ENDS = pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
 
@@ -259,7 +259,7 @@ def test_wrong_operands_never_reach_memory(convolve):
 
 SILU_OF_ONE = """
 import torch
-from backbones.kernels.activations import Silu
+from backbones.activations import Silu
 print(round(Silu(4)(torch.ones(1, 4))[0, 0].item(), 4))
 """
 

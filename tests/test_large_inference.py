@@ -7,8 +7,9 @@ from ase import Atoms
 from ase.build import bulk, molecule
 
 import range_e3
-from backbones.kernels import pairs, set_fused
-from backbones.tables import tabulate
+from backbones.kernels import set_fused
+from backbones.layers import pairs
+from backbones.layers.tables import tabulate
 from data_lmdb import InputError, Structure, collate
 from range_e3.costs import model_step, peak_bytes
 

@@ -10,9 +10,9 @@ from e3nn.o3 import Irreps
 from backbones import SCALAR, LayerOutput
 from data_lmdb import Structure, collate
 from range_e3 import ModelConfig
-from range_e3.calibration import Calibration
 from range_e3.long_range import Range
 from range_e3.long_range.masters.size_gate import SizeGate
+from range_e3.model.calibration import Calibration
 
 
 @pytest.fixture

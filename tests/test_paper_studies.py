@@ -9,8 +9,8 @@ import torch
 
 import range_e3
 from data_lmdb import open_data
+from range_e3.cli.parser import Parser, add_run_options, run_config
 from range_e3.costs import peak_bytes
-from range_e3.parsing import Parser, add_run_options, run_config
 from range_e3.studies.displacement import rigid_scans
 from range_e3.training import train
 

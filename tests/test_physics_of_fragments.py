@@ -12,10 +12,10 @@ from test_physics import BACKBONES, ROTATION, assert_close, batch_of, displaced,
 from tiny_runs import write_labelled
 
 import range_e3
+from range_e3.inference.predictor import Predictor
 from range_e3.long_range.masters import network
 from range_e3.md.forces import ModelForces
 from range_e3.md.integrator import Integrator
-from range_e3.predictor import Predictor
 from range_e3.training import DataConfig, RunConfig, TrainConfig, train
 
 CUTOFF, REACH = 3.0, 4.5
@@ -271,5 +271,5 @@ def test_a_calculator_replays_tapes_as_fragments_part(build, path, molecules):
 def test_pairs_that_were_found_for_another_reach_or_cutoff_are_not_trusted(build):
     model, batch = build(reach=9), batch_of(water(0, 0, 0) + water(5.5, 0, 0))
     for cutoff, reach in ((CUTOFF, None), (CUTOFF, np.inf), (CUTOFF, 20), (6.0, 9)):
-        pairs = range_e3.force_field.find_pairs(batch, cutoff, reach=reach)
+        pairs = range_e3.model.force_field.find_pairs(batch, cutoff, reach=reach)
         assert_close(model(replace(batch, pairs=pairs)).energy.numpy(), model(batch).energy.numpy())

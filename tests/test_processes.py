@@ -17,7 +17,7 @@ from ase.build import molecule
 import range_e3
 from data_lmdb import Structure, collate, write_shards
 from range_e3.evaluation import measure
-from range_e3.ranks import Ranks
+from range_e3.runs.ranks import Ranks
 from range_e3.training import DataConfig, RunConfig, TrainConfig
 from range_e3.training import run as training_run
 from range_e3.training.feed import Feed
@@ -61,7 +61,7 @@ def torchrun(ranks, *words):
 ONE_STEP = """
 import sys, torch, data_lmdb, range_e3
 from range_e3.evaluation import measure, report
-from range_e3.ranks import join_ranks
+from range_e3.runs.ranks import join_ranks
 from range_e3.training import TrainConfig
 from range_e3.training.trainer import Trainer
 
@@ -131,7 +131,8 @@ def test_two_ranks_train_the_model_of_one(run, recipe, tmp_path):
 # Signal 0 instead makes every larger write fail from then on, as on a full disk.
 SIGNAL_AT = """
 import os, resource, sys
-from range_e3 import cli, saving
+from range_e3 import cli
+from range_e3.runs import files as saving
 from range_e3.training.trainer import Trainer
 
 number, moment, count = int(sys.argv[1]), sys.argv[2], [int(sys.argv[3])]

@@ -10,8 +10,8 @@ from ase.build import molecule
 
 import range_e3
 from data_lmdb import InputError, Structure, collate, open_data
-from range_e3.long_range.mesh import PADDING, SHARPNESS, SOFTENING, mesh_pairs
-from range_e3.long_range.p3m import MeshConvolution
+from range_e3.long_range.p3m.block import MeshConvolution
+from range_e3.long_range.p3m.mesh import PADDING, SHARPNESS, SOFTENING, mesh_pairs
 
 CELL = np.array([[3.9, 0.1, 0.2], [0.7, 4.6, -0.1], [0.3, -0.6, 5.1]])
 

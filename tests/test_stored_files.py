@@ -61,7 +61,7 @@ def test_a_stored_model_of_version_2_predicts_what_it_did_on_linked_molecules():
 def test_the_changelogs_options_give_the_masters_of_version_1():
     stored = range_e3.load(STORED / "so3krates-v1.safetensors").config
     old_block = {"size_gate": True, "bounded_scores": False, "direct_path": False}
-    still_open = dict.fromkeys(("reach", "encoding", "encode_molecules", *range_e3.config.PAPER_BLOCK))
+    still_open = dict.fromkeys(("reach", "encoding", "encode_molecules", *range_e3.model.config.PAPER_BLOCK))
     assert range_e3.ModelConfig(**asdict(stored) | still_open | old_block).resolved() == stored.resolved()
 
 

@@ -88,7 +88,7 @@ def test_a_grid_multiplies_out(recipe):
 
 def test_a_result_from_before_a_default_changed_is_not_reused(recipe, monkeypatch):
     before = plan(recipe, {"a": {}}, [0])[0].folder
-    monkeypatch.setitem(range_e3.config.VARIANTS["smooth"], "direct_path", False)
+    monkeypatch.setitem(range_e3.model.config.VARIANTS["smooth"], "direct_path", False)
     assert plan(recipe, {"a": {}}, [0])[0].folder != before
 
 

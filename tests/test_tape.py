@@ -10,8 +10,8 @@ from ase.build import molecule
 import range_e3
 from backbones.kernels.tape import Tape, Unrepeatable
 from data_lmdb import Structure, collate
-from range_e3 import predictor
-from range_e3.predictor import Predictor
+from range_e3.inference import predictor
+from range_e3.inference.predictor import Predictor
 
 
 def test_views_writes_in_place_and_constants_are_replayed_rightly():

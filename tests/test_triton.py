@@ -15,13 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import range_e3
 from backbones.base import natural_irreps
 from backbones.kernels import set_fused
-from backbones.kernels.convolution import Convolution, convolution_paths
-from backbones.kernels.pairs import PairInputs
 from backbones.kernels.triton_launch import TritonCompiled
-from backbones.tables import tabulate
+from backbones.layers.convolution import Convolution, convolution_paths
+from backbones.layers.pairs import PairInputs
+from backbones.layers.tables import tabulate
 from data_lmdb import Structure, collate, find_pairs
+from range_e3.inference.predictor import Predictor
 from range_e3.md.forces import ModelForces
-from range_e3.predictor import Predictor
 from range_e3.training import TrainConfig
 from range_e3.training.trainer import Trainer
 
@@ -105,9 +105,9 @@ COMPILE_FOR_HOPPER = """
 import torch, triton
 from triton.backends.compiler import GPUTarget
 from backbones.base import natural_irreps
-from backbones.kernels.contraction import SymmetricContraction
-from backbones.kernels.convolution import Convolution, convolution_paths
-from backbones.kernels.geometry import CosineGeometry
+from backbones.layers.contraction import SymmetricContraction
+from backbones.layers.convolution import Convolution, convolution_paths
+from backbones.layers.geometry import CosineGeometry
 from backbones.kernels.triton_launch import TritonCompiled
 from backbones.kernels.tracing import trace
 from range_e3.long_range.masters.scores import ScoreFormula

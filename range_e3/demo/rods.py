@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from data_lmdb import open_data, require_new_folder
-from range_e3.config import ModelConfig
+from range_e3.analysis.scans import plot_scans
 from range_e3.evaluation import error_table
-from range_e3.evaluation.scans import plot_scans
-from range_e3.model_file import load
+from range_e3.model.config import ModelConfig
+from range_e3.model.model_file import load
 from range_e3.training import DataConfig, RunConfig, TrainConfig, train
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from data_lmdb import Batch
-from range_e3.force_field import Prediction
+from range_e3.model.force_field import Prediction
 
 
 def residuals(prediction: Prediction, batch: Batch, chosen: Tensor | None = None) -> dict[str, Tensor]:

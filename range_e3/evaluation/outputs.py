@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from data_lmdb import Batch, Structure
-from range_e3.calibration import Calibration
-from range_e3.force_field import Prediction
-from range_e3.plots import new_figure
+from range_e3.model.calibration import Calibration
+from range_e3.model.force_field import Prediction
+from range_e3.report.plots import new_figure
 
 MOST_POINTS = 50_000  # in a panel; past this it is thinned evenly
 

@@ -13,9 +13,9 @@ from tqdm import tqdm
 from data_lmdb import Batch, InputError, Structure, load_batches, plan_batches, sizes_of
 from range_e3.evaluation.errors import Errors
 from range_e3.evaluation.outputs import ParityPlot, append_predictions
-from range_e3.force_field import ForceField, Prediction
-from range_e3.ranks import ALONE, Ranks
-from range_e3.tables import text_table
+from range_e3.model.force_field import ForceField, Prediction
+from range_e3.report.tables import text_table
+from range_e3.runs.ranks import ALONE, Ranks
 
 BATCH_ATOMS = 500  # larger batches are no faster on a CPU
 UNGROUPED = "(none)"

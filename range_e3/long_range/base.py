@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from backbones import Edges, Features, LayerOutput
 from data_lmdb import Batch
-from range_e3.domain import Domain
+from range_e3.long_range.domain import Domain
 
 
 class LongRange(nn.Module, ABC):

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from backbones import SCALAR, Backbone, Edges, Features, LayerOutput
-from backbones.kernels.activations import Silu
-from backbones.kernels.geometry import envelope
+from backbones.activations import Silu
+from backbones.layers.geometry import envelope
 from backbones.linear import Linear, perceptron
 from data_lmdb import Batch
-from range_e3.calibration import Calibration
-from range_e3.config import ModelConfig
-from range_e3.domain import Domain
+from range_e3.long_range.axes import check_frame, find_frame
 from range_e3.long_range.base import LongRange
-from range_e3.long_range.frame import check_frame, find_frame
+from range_e3.long_range.domain import Domain
+from range_e3.model.calibration import Calibration
+from range_e3.model.config import ModelConfig
 
 RANK = 8  # of the filters' bottleneck
 GAUSSIANS = 48

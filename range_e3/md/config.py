@@ -5,7 +5,7 @@ from math import inf
 from typing import Literal
 
 from data_lmdb import InputError
-from range_e3.config import require_range
+from range_e3.model.config import require_range
 
 MOST_REPLICAS = 10_000
 

@@ -21,7 +21,7 @@ from data_lmdb.species import new_atoms
 from range_e3.md.integrator import Integrator
 from range_e3.md.start import Start
 from range_e3.md.watchdog import Frame
-from range_e3.saving import write_whole
+from range_e3.runs.files import write_whole
 
 FORMAT_VERSION = 1
 LOG_COLUMNS = ("step", "time_ps", "replica", "potential_eV", "kinetic_eV", "total_eV", "temperature_K")

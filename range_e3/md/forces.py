@@ -6,9 +6,9 @@ from math import inf
 from torch import Tensor
 
 from data_lmdb import Batch, Fragments, Pairs, find_pairs
-from data_lmdb.fragments import find_fragments, find_molecules
-from range_e3.force_field import ForceField
-from range_e3.predictor import Predictor
+from data_lmdb.neighbours.fragments import find_fragments, find_molecules
+from range_e3.inference.predictor import Predictor
+from range_e3.model.force_field import ForceField
 
 
 class ModelForces:

@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 from data_lmdb import InputError, Structure, collate, find_pairs
 from data_lmdb.species import symbol_of
-from range_e3.priors import Priors
+from range_e3.physics.priors import Priors
 
 BONDED, BROKEN = 1.2, 1.6  # times the sum of two covalent radii, or a bead bond's mean length
 IONIC = (3, 11, 12, 19, 20, 37, 38, 55, 56)  # metals that change their neighbours, and so have no bonds

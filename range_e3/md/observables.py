@@ -8,7 +8,7 @@ from data_lmdb import InputError, check_neighbours, collate, find_pairs
 from range_e3.md.config import Observables
 from range_e3.md.groups import Bonding
 from range_e3.md.start import Start
-from range_e3.priors import Priors
+from range_e3.physics.priors import Priors
 
 RDF_BIN = 0.05  # Å
 

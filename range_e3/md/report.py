@@ -10,9 +10,9 @@ from tqdm import tqdm
 from range_e3.md.config import MdConfig
 from range_e3.md.folder import MdFolder, read_frames
 from range_e3.md.observables import Observer
-from range_e3.plots import new_figure
-from range_e3.saving import write_whole
-from range_e3.tables import printable, text_table, write_csv
+from range_e3.report.plots import new_figure
+from range_e3.report.tables import printable, text_table, write_csv
+from range_e3.runs.files import write_whole
 
 BLOCKS = 5  # of each replica's run, for the standard error of the temperature
 DRAWN_REPLICAS = 10

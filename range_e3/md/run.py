@@ -15,9 +15,7 @@ from ase import units
 from tqdm import tqdm
 
 from data_lmdb import InputError, collate
-from range_e3.force_field import ForceField
-from range_e3.freezing import freeze
-from range_e3.interruption import Interrupted, noting_signals
+from range_e3.inference.freezing import freeze
 from range_e3.md.config import MdConfig
 from range_e3.md.folder import MdFolder
 from range_e3.md.forces import ModelForces
@@ -26,9 +24,11 @@ from range_e3.md.observables import Observer
 from range_e3.md.report import ns_per_day, write_report
 from range_e3.md.start import Start, read_start
 from range_e3.md.watchdog import BlownUp, Watchdog
-from range_e3.model_file import load, model_path
-from range_e3.reading import reading_for
-from range_e3.saving import claim
+from range_e3.model.force_field import ForceField
+from range_e3.model.model_file import load, model_path
+from range_e3.model.reading import reading_for
+from range_e3.runs.files import claim
+from range_e3.runs.signals import Interrupted, noting_signals
 
 logger = logging.getLogger(__name__)
 

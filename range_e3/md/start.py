@@ -17,8 +17,8 @@ from data_lmdb.readers import read_with_columns
 from data_lmdb.readers.frame import OTHER_CONSTRAINTS
 from data_lmdb.species import symbol_of
 from data_lmdb.topology import Topology
-from range_e3.force_field import ForceField
 from range_e3.md.config import MdConfig
+from range_e3.model.force_field import ForceField
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from typing import Any
 from jsonargparse import Namespace
 
 from data_lmdb import InputError
-from range_e3.parsing import Parser, add_run_options, run_config
+from range_e3.cli.parser import Parser, add_run_options, run_config
+from range_e3.report.tables import printable
 from range_e3.studies.grid import Variants, plan
 from range_e3.studies.results import VariantResult, collect, write_results, write_table
 from range_e3.studies.running import run_cells
-from range_e3.tables import printable
 
 Report = Callable[[dict[str, VariantResult], Namespace], tuple[list[list[str]], Any]]
 """From the results by variant and the flags, to a table's rows and a figure."""

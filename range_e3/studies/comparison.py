@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 
 from data_lmdb import collate
 from range_e3.costs import Cost, measure_costs, model_step
-from range_e3.model_file import load, usable_device
-from range_e3.ranks import ALONE
+from range_e3.model.model_file import load, usable_device
+from range_e3.runs.ranks import ALONE
 from range_e3.studies.results import VariantResult, mean_and_spread, plus_minus
 from range_e3.training import RunConfig
 from range_e3.training.feed import Feed

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from range_e3.tables import printable
+from range_e3.report.tables import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

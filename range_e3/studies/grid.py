@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from data_lmdb import InputError
 from data_lmdb.errors import located
-from range_e3.config import FITTED_OPTIONS
-from range_e3.parsing import Parser, add_run_options, run_config
+from range_e3.cli.parser import Parser, add_run_options, run_config
+from range_e3.model.config import FITTED_OPTIONS
 from range_e3.training import RunConfig
 from range_e3.training.run_folder import FREE_OPTIONS
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from range_e3.build import build_model
-from range_e3.config import ModelConfig
+from range_e3.model.build import build_model
+from range_e3.model.config import ModelConfig
 from range_e3.studies.grid import Variants
 from range_e3.studies.methods import METHODS
 

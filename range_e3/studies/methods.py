@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from range_e3.config import PAPER_BLOCK
-from range_e3.parsing import Parser
+from range_e3.cli.parser import Parser
+from range_e3.model.config import PAPER_BLOCK
 
 # A recipe may switch the size gate off for every method, where the atom count would give the answer away.
 _AS_PUBLISHED = {name: None for name in PAPER_BLOCK if name != "size_gate"}

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from data_lmdb import InputError
-from range_e3.plots import new_figure
+from range_e3.report.plots import new_figure
+from range_e3.report.tables import latex_table, markdown_table, printable, spreadsheet_text, text_table, write_csv
 from range_e3.studies.grid import Cell
-from range_e3.tables import latex_table, markdown_table, printable, spreadsheet_text, text_table, write_csv
 
 SHOWN = {"energy_rmse_per_atom": "energy RMSE (meV/atom)", "forces_rmse": "force RMSE (meV/Å)"}
 SHOWN |= {"stress_rmse": "stress RMSE (meV/Å³)"}

@@ -12,8 +12,8 @@ from dataclasses import asdict
 import torch
 import yaml
 
+from range_e3.report.tables import printable
 from range_e3.studies.grid import Cell
-from range_e3.tables import printable
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from backbones import SCALAR, Features
 from data_lmdb import Structure, collate, sizes_of
-from range_e3.force_field import ForceField
 from range_e3.long_range import Range
 from range_e3.long_range.masters.recording import recorded_attention
+from range_e3.model.force_field import ForceField
 
 SAMPLE_ATOMS = 300
 

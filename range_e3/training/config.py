@@ -5,7 +5,7 @@ from math import inf
 from typing import Literal
 
 from data_lmdb import InputError, ReadOptions
-from range_e3.config import ModelConfig, require_range
+from range_e3.model.config import ModelConfig, require_range
 
 
 @dataclass(frozen=True, kw_only=True)

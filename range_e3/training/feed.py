@@ -8,8 +8,8 @@ from itertools import islice
 import numpy as np
 
 from data_lmdb import Batch, Structure, load_batches, plan_batches, sizes_of
-from range_e3.force_field import ForceField
-from range_e3.ranks import Ranks
+from range_e3.model.force_field import ForceField
+from range_e3.runs.ranks import Ranks
 from range_e3.training.config import RunConfig
 
 DEFAULT_BATCH_SIZE = 8

@@ -10,17 +10,17 @@ import torch
 from backbones.kernels import set_fused
 from data_lmdb import InputError, Structure, Summary, check_neighbours, collate, sizes_of
 from data_lmdb.errors import located
-from range_e3.build import assemble
-from range_e3.calibration import Survey, calibrate
-from range_e3.config import ModelConfig
-from range_e3.domain import DomainSurvey
-from range_e3.force_field import ForceField
 from range_e3.long_range import Range
-from range_e3.long_range.mesh import covering_mesh
-from range_e3.model_file import load
+from range_e3.long_range.domain import DomainSurvey
+from range_e3.long_range.p3m.mesh import covering_mesh
+from range_e3.model.build import assemble
+from range_e3.model.calibration import Survey, calibrate
+from range_e3.model.config import ModelConfig
+from range_e3.model.force_field import ForceField
+from range_e3.model.model_file import load
+from range_e3.model.warm_start import continue_from
 from range_e3.training.config import RunConfig
 from range_e3.training.splits import Splits
-from range_e3.warm_start import continue_from
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass
 import torch
 
 from range_e3.evaluation import measure
-from range_e3.interruption import Interrupted, noting_signals
-from range_e3.model_file import save, save_with_extras
+from range_e3.model.model_file import save, save_with_extras
+from range_e3.runs.signals import Interrupted, noting_signals
 from range_e3.training.activity import block_activity
 from range_e3.training.feed import Feed
 from range_e3.training.loss import root, squared_loss

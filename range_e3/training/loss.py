@@ -7,7 +7,7 @@ from torch import Tensor
 
 from data_lmdb import Batch
 from range_e3.evaluation.errors import residuals
-from range_e3.force_field import Prediction
+from range_e3.model.force_field import Prediction
 from range_e3.training.config import TrainConfig
 
 TERMS = ("energy_per_atom", "forces", "stress")

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from data_lmdb import InputError
-from range_e3.plots import new_figure
+from range_e3.report.plots import new_figure
 from range_e3.training.config import TrainConfig
 
 logger = logging.getLogger(__name__)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from data_lmdb import InputError
 from range_e3.evaluation import measure
-from range_e3.force_field import ForceField
-from range_e3.model_file import load, load_with_extras
-from range_e3.ranks import Ranks, join_ranks
-from range_e3.saving import claim, write_whole
+from range_e3.model.force_field import ForceField
+from range_e3.model.model_file import load, load_with_extras
+from range_e3.runs.files import claim, write_whole
+from range_e3.runs.ranks import Ranks, join_ranks
 from range_e3.training.config import RunConfig
 from range_e3.training.feed import Feed
 from range_e3.training.first_model import first_model

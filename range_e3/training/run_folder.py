@@ -11,9 +11,9 @@ import numpy as np
 import yaml
 
 from data_lmdb import InputError, require_new_folder
-from range_e3.config import FITTED_OPTIONS, ModelConfig
-from range_e3.model_file import VERSION_1_OPTIONS
-from range_e3.saving import write_whole
+from range_e3.model.config import FITTED_OPTIONS, ModelConfig
+from range_e3.model.model_file import VERSION_1_OPTIONS
+from range_e3.runs.files import write_whole
 from range_e3.training.config import RunConfig
 from range_e3.training.splits import Splits
 

@@ -9,8 +9,8 @@ from torch.nn.utils import parameters_to_vector
 
 from data_lmdb import Batch
 from range_e3.evaluation.errors import label_counts
-from range_e3.force_field import ForceField
-from range_e3.ranks import ALONE, Ranks
+from range_e3.model.force_field import ForceField
+from range_e3.runs.ranks import ALONE, Ranks
 from range_e3.training.config import TrainConfig
 from range_e3.training.loss import TERMS, mean_square_shares, root, squared_loss
 from range_e3.training.soap import Soap

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from backbones.kernels import Kernel, Rows
 from backbones.linear import Linear, apply_linears
-from range_e3.config import ModelConfig
 from range_e3.long_range.masters.scores import Scores, bounded
 from range_e3.long_range.masters.sharing import Sharing
+from range_e3.model.config import ModelConfig
 
 SCORE_BOUND = 5.0  # one atom can outweigh 22,000 others, but no fragment swamps another through a faint link
 

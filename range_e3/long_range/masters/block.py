@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from backbones import SCALAR, Backbone, Edges, Features, LayerOutput
 from backbones.linear import Linear
 from data_lmdb import Batch, Fragments, InputError, find_pairs
-from data_lmdb.fragments import longest_link
-from range_e3.calibration import Calibration
-from range_e3.config import ModelConfig
-from range_e3.domain import Domain
+from data_lmdb.neighbours.fragments import longest_link
 from range_e3.long_range.base import LongRange
+from range_e3.long_range.domain import Domain
 from range_e3.long_range.masters.activation import Activation
 from range_e3.long_range.masters.aggregate import Aggregate
 from range_e3.long_range.masters.broadcast import Broadcast
@@ -24,6 +22,8 @@ from range_e3.long_range.masters.placement import FragmentPlacement, place_in_st
 from range_e3.long_range.masters.sharing import Sharing
 from range_e3.long_range.masters.size_gate import SizeGate
 from range_e3.long_range.masters.tensors import MasterTensors
+from range_e3.model.calibration import Calibration
+from range_e3.model.config import ModelConfig
 
 QUIET_START = 0.05  # of a residual update's weights, so that a new model starts close to its backbone
 

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from backbones.kernels import Kernel, Rows
 from backbones.linear import HeadLinear, Linear, apply_linears
-from range_e3.config import ModelConfig
 from range_e3.long_range.masters.scores import Scores, bounded
+from range_e3.model.config import ModelConfig
 
 SCORE_BOUND = 2.0  # two choices differ by a factor of 55 at most, so training cannot switch a master off
 

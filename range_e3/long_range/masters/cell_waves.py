@@ -11,7 +11,7 @@ from math import inf, pi
 import torch
 from torch import Tensor
 
-from backbones.kernels.geometry import envelope
+from backbones.layers.geometry import envelope
 from data_lmdb import Batch, find_pairs
 from range_e3.lattice import Lattice, structure_mean
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from backbones.kernels import Kernel, Rows
-from range_e3.config import ModelConfig
 from range_e3.long_range.masters.cell_waves import WINDOWS
 from range_e3.long_range.masters.placement import Placement
+from range_e3.model.config import ModelConfig
 
 GAUSSIANS = 10
 LENGTH = 3.0  # Å, the unit of the radius

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from backbones.kernels import SHARED, Block, Kernel, Rows
-from range_e3.config import ModelConfig
+from range_e3.model.config import ModelConfig
 
 
 def bounded(rows: Rows, scores: Block, bound: float) -> Block:

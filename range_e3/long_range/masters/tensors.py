@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from backbones import SCALAR, Edges, Features, LayerOutput
 from backbones.base import natural_irreps
 from backbones.kernels import Block, Kernel, Rows
-from backbones.kernels.geometry import solid_harmonics
+from backbones.layers.geometry import solid_harmonics
+from backbones.layers.neighbour_sum import NeighbourSum
 from backbones.linear import IrrepsLinear, Linear, add_features
-from backbones.neighbour_sum import NeighbourSum
-from range_e3.config import ModelConfig
 from range_e3.long_range.masters.aggregate import Alpha, Average
+from range_e3.model.config import ModelConfig
 
 SOURCE, PROBE = 0, 1  # an atom's two roles: what it sends, and what it meets the field with
 AtomOperands = dict[str, Tensor | None]

@@ -1,0 +1,1 @@
+"""Pairs within a cutoff, and the fragments that they join."""

@@ -1,0 +1,139 @@
+"""Find a batch's fragments and the links between them. This runs on the host, beside the neighbour search."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+
+import numpy as np
+import torch
+from ase.data import covalent_radii
+
+from data_lmdb.batch import Batch, Fragments, Links, Pairs
+from data_lmdb.neighbours.components import Components, connected_components
+from data_lmdb.neighbours.contacts import Contacts, find_contacts, links_among, may_touch_an_image, shortest_tree
+from data_lmdb.species import is_bead
+
+USUAL_REACH = 1.5  # in lengths that join
+MANY_PAIRS = 10_000  # from here on, a first pass over a part of them saves time
+THINNING = 8  # that pass takes one pair in so many
+# In sums of two covalent radii. Bonds stay below the first in hot MD, and hydrogen bonds above the second.
+BONDED, BROKEN = 1.35, 1.65
+
+
+def grouped(batch: Batch, pairs: Pairs, cutoff: float, reach: float, molecules: bool) -> Pairs:
+    """`pairs`, which are exactly those within the cutoff, with their fragments and molecules. Those are on the CPU."""
+    fragments, bonded = None, None
+    if molecules:
+        parts, bonded = find_molecules(batch, pairs)
+        # If each structure is one molecule that is far from its own image, that molecule is its fragment too.
+        if reach < inf and len(bonded) == len(batch) and not may_touch_an_image(batch, parts, reach):
+            fragments = replace(bonded, joining=joining_length(cutoff, reach), reach=reach)
+    if reach < inf and fragments is None:
+        fragments = find_fragments(batch, pairs, cutoff, reach)
+    return Pairs(pairs.first, pairs.second, pairs.shift, cutoff=cutoff, fragments=fragments, molecules=bonded)
+
+
+def joining_length(cutoff: float, reach: float) -> float:
+    """Pairs within it join atoms into fragments. It is the cutoff, unless the reach is longer than usual."""
+    return cutoff if reach <= USUAL_REACH * cutoff else reach / USUAL_REACH
+
+
+def find_fragments(batch: Batch, pairs: Pairs, cutoff: float, reach: float, margin: float = 0.0) -> Fragments:
+    """A `margin` (Å) shortens the pairs that join, and lengthens the links. `pairs` must be shortened already."""
+    joining, parts, radius = joining_length(cutoff, reach), joined_atoms(batch, pairs), cutoff
+    # The radius grows in steps, so that a dense system has become one fragment before a long reach is searched.
+    while True:
+        radius = min(USUAL_REACH * radius, reach)
+        contacts = find_contacts(batch, parts, radius + margin)
+        if contacts is not None and (close := contacts.length < joining - margin).any():
+            parts = _merged(parts, contacts.pick(close))
+            contacts = links_among(contacts, parts)
+        if radius == reach:
+            return _assemble(parts, contacts, joining, reach)
+
+
+def find_molecules(batch: Batch, pairs: Pairs) -> tuple[Components, Fragments]:
+    """What covalent bonds join. `pairs` must reach the `longest_link` of the elements."""
+    if not batch.positions.is_cpu:
+        batch, pairs = batch.to("cpu"), pairs.to("cpu")
+    first, second, shift = pairs.first.numpy(), pairs.second.numpy(), pairs.shift.numpy()
+    radii = covalent_radii[batch.numbers.numpy()]
+    length = pairs.lengths(batch) / (radii[first] + radii[second])
+    (bonds,), (stretched,) = (length < BONDED).nonzero(), ((length >= BONDED) & (length < BROKEN)).nonzero()
+    axes = _axes(batch)
+    parts = connected_components(len(radii), first[bonds], second[bonds], shift[bonds, :axes])
+    links = None
+    if len(stretched) and (axes or len(parts.endless) > len(batch)):
+        links = links_among(Contacts(first, second, shift, length).pick(stretched), parts)
+    return parts, _assemble(parts, links, BONDED, BROKEN, radii)
+
+
+def longest_link(elements: Sequence[int]) -> float:
+    """Between two molecules of these elements, Å. Beads have no bonds to go by."""
+    return inf if is_bead(max(elements)) else 2 * BROKEN * float(covalent_radii[list(elements)].max())
+
+
+def joined_atoms(batch: Batch, pairs: Pairs) -> Components:
+    first, second, shift = (column.cpu().numpy() for column in (pairs.first, pairs.second, pairs.shift))
+    atoms, axes = len(batch.positions), _axes(batch)
+    if not axes or len(first) < MANY_PAIRS:
+        return connected_components(atoms, first, second, shift[:, :axes])
+    # In a liquid or a solid a few of the pairs join nearly everything, and the others then tell nothing new.
+    parts = connected_components(atoms, first[::THINNING].copy(), second[::THINNING].copy(), shift[::THINNING].copy())
+    label = np.where(parts.endless[parts.label], parts.label, -1 - np.arange(atoms))  # shared within endless parts only
+    (telling,) = ((label[first] != label[second]) | (first == second)).nonzero()
+    return _merged(parts, Contacts(first, second, shift, np.zeros(len(first))).pick(telling))
+
+
+def _axes(batch: Batch) -> int:
+    """Without a cell there is no image to keep track of."""
+    return 3 if batch.pbc.cpu().numpy().any() else 0
+
+
+def _joined_parts(parts: Components, contacts: Contacts) -> Components:
+    """The graph whose nodes are the parts."""
+    ends = parts.label[contacts.first], parts.label[contacts.second]
+    return connected_components(len(parts.endless), *ends, contacts.winding(parts.image))
+
+
+def _merged(parts: Components, contacts: Contacts) -> Components:
+    larger = _joined_parts(parts, contacts)
+    larger.endless[larger.label[parts.endless]] = True
+    return Components(larger.label[parts.label], parts.image + larger.image[parts.label], larger.endless)
+
+
+def _assemble(
+    parts: Components, contacts: Contacts | None, joining: float, reach: float, radii: np.ndarray | None = None
+) -> Fragments:
+    image, links = parts.image, None
+    if contacts is not None:
+        # Moving linked fragments together along their shortest links leaves a shift only on the weakest link of a loop.
+        # Offsets then never come from the difference of two nearly infinite conductances.
+        tree = shortest_tree(contacts, parts.label) if image.size else contacts
+        groups = _joined_parts(parts, tree)
+        image = image + groups.image[parts.label]
+        unit = np.ones(len(contacts.first)) if radii is None else radii[contacts.first] + radii[contacts.second]
+        links = _seated(contacts, unit, groups.label)
+    needs_moving = image.any() and not parts.endless.all()
+    return Fragments(
+        joining=joining,
+        reach=reach,
+        of_atom=torch.from_numpy(parts.label),
+        sizes=torch.from_numpy(np.bincount(parts.label)),
+        endless=torch.from_numpy(parts.endless) if parts.endless.any() else None,
+        image=torch.from_numpy(image) if needs_moving else None,
+        links=links,
+    )
+
+
+def _seated(contacts: Contacts, unit: np.ndarray, group: np.ndarray) -> Links:  # [links], [fragments]
+    sizes, order = np.bincount(group), np.argsort(group, kind="stable")
+    place = np.empty_like(group)
+    place[order] = np.arange(len(group)) - (sizes.cumsum() - sizes)[group[order]]
+    return Links(
+        pairs=Pairs(*map(torch.from_numpy, contacts[:3])),
+        unit=torch.from_numpy(unit),
+        seat=torch.from_numpy(group * sizes.max() + place),
+        groups=len(sizes),
+        largest_group=int(sizes.max()),
+    )

@@ -1,0 +1,1 @@
+"""Questions to a trained model: attention, additivity and scans."""

@@ -1,7 +1,0 @@
-"""`range-e3 attention`: what the masters attend to, and how far a model's forces reach."""
-
-from range_e3.attention.report import analyse_attention
-from range_e3.attention.response import force_response
-from range_e3.attention.weights import attention_weights, decompose, gate_curve
-
-__all__ = ["analyse_attention", "attention_weights", "decompose", "force_response", "gate_curve"]

@@ -1,0 +1,81 @@
+"""A model as an ASE calculator."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from ase import Atoms
+from ase.calculators import calculator
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from data_lmdb import InputError, Structure, collate
+from range_e3.inference.freezing import freeze
+from range_e3.inference.predictor import Predictor
+from range_e3.model.force_field import ForceField
+from range_e3.model.model_file import load
+
+
+class Calculator(calculator.Calculator):
+    """Energy, forces and stress. Total charge and spin multiplicity come from `atoms.info["charge"]` and `["spin"]`.
+
+    A model is copied by `freeze`, so later changes to it do not reach the calculator. A path is opened by `load`,
+    with `options`.
+    """
+
+    implemented_properties = ["energy", "free_energy", "forces", "stress"]
+
+    def __init__(self, model: ForceField | str | Path, tables: bool = True, **options: Any) -> None:
+        super().__init__()
+        if isinstance(model, ForceField) and options:
+            raise TypeError(f"{', '.join(options)} can be set only when the model is given as a path.")
+        with torch.inference_mode(False):  # forces need autograd, whatever the caller has switched off
+            self._predictor = Predictor(
+                freeze(model if isinstance(model, ForceField) else load(model, **options), tables)
+            )
+        self._state: tuple[float, float] | None = None  # charge and spin of the results
+
+    @property
+    def model(self) -> ForceField:
+        """The frozen copy. Another model needs another calculator."""
+        return self._predictor.model
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        if self.atoms is not None and _moved(self.atoms, atoms, tol):
+            return ["positions"]  # ASE's comparison takes a tenth of a small molecule's forces
+        # ASE does not watch `info`, and would hand back the result of the previous charge or spin.
+        structure = Structure.from_atoms(atoms)
+        changed = [] if (structure.charge, structure.spin) == self._state else ["info"]
+        return super().check_state(atoms, tol) + changed
+
+    def calculate(
+        self,
+        atoms: Atoms | None = None,
+        properties: Sequence[str] = ("energy",),
+        system_changes: Sequence[str] = calculator.all_changes,
+    ) -> None:
+        super().calculate(atoms, properties, system_changes)
+        self.results, self._state = {}, None  # a refusal below must not leave the last structure's results
+        assert self.atoms is not None
+        structure = Structure.from_atoms(self.atoms)
+        self.model.check_composition(structure, "The structure")  # the search for pairs checks the rest
+        has_volume = self.atoms.cell.rank == 3
+        if "stress" in properties and not has_volume:
+            raise calculator.PropertyNotImplementedError("Stress needs a cell of three vectors.")
+        # In a periodic cell it costs little, and a barostat asks for it after the forces.
+        with_stress = has_volume and ("stress" in properties or bool(structure.pbc.any()))
+        with torch.inference_mode(False):
+            batch, device = collate([structure]), self._predictor.weights[0].device
+            prediction = self._predictor(batch if device.type == "cpu" else batch.to(device), stress=with_stress)
+        energy = prediction.energy.item()
+        if not math.isfinite(energy + prediction.forces.sum().item()):
+            raise InputError("The energy or a force is not finite. Check that no two atoms are in the same place.")
+        self.results = {"energy": energy, "free_energy": energy, "forces": prediction.forces.cpu().numpy()}
+        if prediction.stress is not None:
+            self.results["stress"] = full_3x3_to_voigt_6_stress(prediction.stress[0].cpu().numpy())
+        self._state = (structure.charge, structure.spin)
+
+
+def _moved(before: Atoms, after: Atoms, tolerance: float) -> bool:
+    return len(before) != len(after) or bool((abs(after.positions - before.positions) > tolerance).any())

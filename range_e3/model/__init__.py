@@ -1,0 +1,1 @@
+"""The force field: its options, what was fitted, and its file."""

@@ -1,0 +1,1 @@
+"""Terms of the energy that follow a fixed law."""

@@ -1,0 +1,1 @@
+"""What training, MD and studies share: a folder that can be resumed, signals, and ranks."""
