@@ -13,6 +13,7 @@ from torch import Tensor
 
 from backbones.kernels.formula import Formula, output_row
 from backbones.kernels.program import Program, differentiate, row_length
+from backbones.kernels.torch_private import backward_will_run
 from backbones.kernels.tracing import trace
 
 
@@ -59,14 +60,7 @@ def wanted_gradients(ctx: Any) -> tuple[bool, ...]:
     if not torch.is_grad_enabled():
         return needs
     nodes = iter([node for node, _ in ctx.next_functions if node is not None])
-    return tuple([needed and _will_run(next(nodes)) for needed in needs])
-
-
-def _will_run(node: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
-    except RuntimeError:  # its answer for a leaf whose gradient was asked for
-        return True
+    return tuple([needed and backward_will_run(next(nodes)) for needed in needs])
 
 
 class _Launch(torch.autograd.Function):

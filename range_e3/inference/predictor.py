@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backbones.kernels.tape import Tape, Unrepeatable
+from backbones.kernels.torch_private import write_count
 from data_lmdb import Batch, Fragments, Pairs
 from range_e3.long_range.masters.network import is_dense
 from range_e3.model.force_field import ForceField, Prediction
@@ -58,7 +59,7 @@ class Predictor:
         if not _suits_a_tape(batch):
             return self.model(batch, stress)
         fixed = (batch.numbers, batch.sizes, batch.pbc, batch.charge, batch.spin)
-        versions = [(weight.data_ptr(), weight._version) for weight in self.weights]
+        versions = [(weight.data_ptr(), write_count(weight)) for weight in self.weights]
         if (system := (stress, versions, torch.get_num_threads(), *(part.tolist() for part in fixed))) != self.system:
             self.system, self.tapes = system, {}
 

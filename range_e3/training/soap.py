@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from backbones.kernels.torch_private import add_each, scale_each
+
 MOMENTUM, SQUARE_DECAY, STATISTICS_DECAY = 0.95, 0.99, 0.99
 REFRESH_STEPS = 20
 LONGEST_SIDE = 384  # a longer side keeps its own axes: its eigenvectors would cost more than they gain
@@ -32,9 +34,9 @@ class Soap(torch.optim.Optimizer):
             update = _direction(self.state[members[0]], gradient, matrix=members[0].ndim > 1)
             pieces = update.flatten().split([member.numel() for member in members])
             if group["weight_decay"]:
-                torch._foreach_mul_(members, 1 - group["lr"] * group["weight_decay"])
+                scale_each(members, 1 - group["lr"] * group["weight_decay"])
             steps = [piece.view_as(member) for piece, member in zip(pieces, members, strict=True)]
-            torch._foreach_add_(members, steps, alpha=-group["lr"])
+            add_each(members, steps, factor=-group["lr"])
 
 
 def _direction(state: dict[str, Any], gradient: Tensor, matrix: bool) -> Tensor:  # [matrices, rows, columns]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
+from backbones.kernels.torch_private import copy_each, lerp_each
 from data_lmdb import Batch
 from range_e3.evaluation.errors import label_counts
 from range_e3.model.force_field import ForceField
@@ -88,10 +89,10 @@ class Trainer:
         with torch.no_grad():
             if self.ranks.size > 1:  # unlike processors round differently, and SOAP's eigenvectors would amplify that
                 agreed = self.ranks.from_leader(parameters_to_vector(self.weights))
-                torch._foreach_copy_(self.weights, self._split(agreed))
+                copy_each(self.weights, self._split(agreed))
             # The average forgets faster at first, so the random start leaves no trace.
             decay = min(self.config.average_decay, self.steps / (self.steps + 9))
-            torch._foreach_lerp_(self.averaged_weights, self.weights, 1 - decay)
+            lerp_each(self.averaged_weights, self.weights, 1 - decay)
         return loss.item()
 
     def state(self) -> dict[str, Tensor]:
