@@ -20,7 +20,7 @@ from data_lmdb import InputError, require_new_folder
 from data_lmdb.species import new_atoms
 from range_e3.md.integrator import Integrator
 from range_e3.md.start import Start
-from range_e3.md.watchdog import Frame
+from range_e3.md.watchdog import Snapshot
 from range_e3.runs.files import write_whole
 
 FORMAT_VERSION = 1
@@ -91,12 +91,12 @@ class MdFolder:
         with self.log.open("a", encoding="utf-8") as file:
             file.writelines(f"{row}\n" for row in [",".join(LOG_COLUMNS)] * (step == 0) + rows)
 
-    def append_frame(self, frame: Frame) -> None:
+    def append_frame(self, snapshot: Snapshot) -> None:
         for replica, path in enumerate(self.trajectories):
             with path.open("a", encoding="utf-8") as file:
-                ase.io.write(file, self._atoms(frame, replica), format="extxyz")
+                ase.io.write(file, self._atoms(snapshot, replica), format="extxyz")
 
-    def write_frames(self, path: Path, frames: Iterable[tuple[Frame, int]]) -> None:
+    def write_frames(self, path: Path, frames: Iterable[tuple[Snapshot, int]]) -> None:
         """Each with the replica to take from it."""
         ase.io.write(text := io.StringIO(), [self._atoms(*entry) for entry in frames], format="extxyz")
         write_whole(path, text.getvalue().encode())
@@ -105,14 +105,18 @@ class MdFolder:
         table = np.loadtxt(self.log, delimiter=",", skiprows=1, ndmin=2, encoding="utf-8")
         return dict(zip(LOG_COLUMNS, table.T.reshape(len(LOG_COLUMNS), -1, len(self.trajectories)), strict=True))
 
-    def _atoms(self, frame: Frame, replica: int) -> Atoms:
+    def _atoms(self, snapshot: Snapshot, replica: int) -> Atoms:
         """The energy is named as a prediction, so that no reader takes it for a label."""
         structure, masses, mobile = self.start.structures[replica], self.start.masses, self.start.mobile
-        info = {"step": frame.step, "time_ps": frame.step * self.timestep / 1000, "replica": replica}
-        info |= {"charge": structure.charge, "spin": structure.spin, "predicted_energy": frame.energy[replica].item()}
+        info = {"step": snapshot.step, "time_ps": snapshot.step * self.timestep / 1000, "replica": replica}
+        info |= {
+            "charge": structure.charge,
+            "spin": structure.spin,
+            "predicted_energy": snapshot.energy[replica].item(),
+        }
         atoms = new_atoms(structure.numbers, cell=structure.cell, pbc=structure.pbc, masses=masses, info=info)
-        atoms.positions = frame.positions[replica].cpu().numpy()
-        atoms.set_momenta(frame.velocities[replica].cpu().numpy() * masses[:, None] / units.fs)
+        atoms.positions = snapshot.positions[replica].cpu().numpy()
+        atoms.set_momenta(snapshot.velocities[replica].cpu().numpy() * masses[:, None] / units.fs)
         if not mobile.all():
             held = np.flatnonzero(~mobile.all(1))
             partly = mobile[held].any()

@@ -137,14 +137,16 @@ class Simulation:
             logger.info("%s", interruption := Interrupted(signals[0], self.step))
             raise interruption
         self.folder.write_frames(
-            self.folder.final, [(self.watchdog.frames[-1], n) for n in range(self.config.replicas)]
+            self.folder.final, [(self.watchdog.snapshots[-1], n) for n in range(self.config.replicas)]
         )
 
     def advance(self) -> None:
         try:
             self.state.step()
         except InputError as error:  # the atoms have left the model's domain
-            frames = [(frame, replica) for replica in range(self.config.replicas) for frame in self.watchdog.frames]
+            frames = [
+                (snapshot, replica) for replica in range(self.config.replicas) for snapshot in self.watchdog.snapshots
+            ]
             self.folder.write_frames(path := self.folder.blown_up, frames)
             raise InputError(f"At step {self.step + 1}: {error} The last frames are in {path}.") from None
         self.step += 1
@@ -152,10 +154,12 @@ class Simulation:
     def watch(self) -> None:
         if (fault := self.watchdog.check(self.step)) is not None:
             replica, cause = fault
-            self.folder.write_frames(path := self.folder.blown_up, [(frame, replica) for frame in self.watchdog.frames])
+            self.folder.write_frames(
+                path := self.folder.blown_up, [(snapshot, replica) for snapshot in self.watchdog.snapshots]
+            )
             raise BlownUp(
                 f"Replica {replica} blew up at step {self.step} ({self.step * self.config.timestep / 1000:g} ps): "
-                f"{cause}. Its last {len(self.watchdog.frames)} frames are in {path}. Relax the structure, shorten "
+                f"{cause}. Its last {len(self.watchdog.snapshots)} frames are in {path}. Relax the structure, shorten "
                 "the timestep, or train on structures like these."
             )
 
@@ -163,7 +167,7 @@ class Simulation:
         if self.step % self.config.log_every == 0:
             self.folder.append_log(self.step, self.state)
         if self.step % self.config.write_every == 0:
-            self.folder.append_frame(self.watchdog.frames[-1])
+            self.folder.append_frame(self.watchdog.snapshots[-1])
 
 
 def _identity(path: Path, model: ForceField, start: Start, config: MdConfig) -> dict[str, Any]:
