@@ -7,40 +7,59 @@ from data_lmdb import Batch
 
 
 def determinant(matrices: Tensor) -> Tensor:  # [structures, 3, 3] → [structures]
-    """In closed form: torch.linalg checks its results, for which a GPU's host would wait."""
+    """a · (b × c) of the rows. torch.linalg checks its results, for which a GPU's host would wait."""
     return (matrices[:, 0] * torch.linalg.cross(matrices[:, 1], matrices[:, 2])).sum(1)
 
 
 class Lattice:
+    """The periodic cell vectors a_n of each structure of `batch`, and their duals b_m with b_m · a_n = δ_mn.
+
+    `vectors` and `dual` hold them as the rows of A and B, each [structures, 3, 3]. The row of a direction that is not
+    periodic is zero in both. B = G⁻¹ A, where G = A Aᵀ has a 1 on its diagonal for each such direction, so that one
+    formula serves bulk, slabs, wires and molecules.
+    """
+
     def __init__(self, batch: Batch) -> None:
         self.pbc = batch.pbc
-        self.vectors = batch.cell * batch.pbc[:, :, None]  # [structures, 3, 3]; zero rows where not periodic
-        gram = self.vectors @ self.vectors.mT + torch.diag_embed(~batch.pbc)
+        self.vectors = torch.where(batch.pbc[:, :, None], batch.cell, 0.0)
+
+        open_diagonal = torch.diag_embed(~batch.pbc).to(self.vectors.dtype)
+        gram = self.vectors @ self.vectors.mT + open_diagonal
         self._squared_volume = determinant(gram)
-        cofactors = torch.linalg.cross(gram.roll(-1, 1), gram.roll(-2, 1))
-        self.dual = cofactors @ self.vectors / self._squared_volume[:, None, None]  # rows b with b_m · a_n = δ_mn
+        cofactors = torch.linalg.cross(gram.roll(-1, dims=1), gram.roll(-2, dims=1))  # G⁻¹ det G, as G is symmetric
+        self.dual = cofactors @ self.vectors / self._squared_volume[:, None, None]
 
     def size(self) -> Tensor:  # [structures] Å
         """The cube root of the volume; for a slab the root of the area, for a wire the period."""
-        return self._squared_volume ** (0.5 / self.pbc.sum(1).clamp(min=1).to(self.dual.dtype))
+        dimensions = self.pbc.count_nonzero(dim=1).clamp(min=1).to(self.dual.dtype)
+        return self._squared_volume ** (0.5 / dimensions)
 
     def open_projector(self) -> Tensor:  # [structures, 3, 3]
-        """Onto the directions that are not periodic. In bulk it is exactly zero, not rounding noise."""
-        return (torch.eye(3, device=self.pbc.device) - self.vectors.mT @ self.dual) * ~self.pbc.all(1)[:, None, None]
+        """1 - Aᵀ B, onto the directions that are not periodic. In bulk it is exactly zero, not rounding noise."""
+        projector = torch.eye(3, device=self.pbc.device) - self.vectors.mT @ self.dual
+        is_bulk = self.pbc.all(dim=1)
+        return projector.masked_fill(is_bulk[:, None, None], 0.0)
 
 
 def structure_mean(values: Tensor, batch: Batch) -> Tensor:  # [atoms, k] → [structures, k]
+    """The mean of `values` over the atoms of each structure of `batch`."""
     if len(batch) == 1:
         return values.mean(0, keepdim=True)
-    return values.new_zeros(len(batch), values.shape[1]).index_add(0, batch.structure, values) / batch.sizes[:, None]
+    sums = values.new_zeros(len(batch), values.shape[1]).index_add(0, batch.structure, values)
+    return sums / batch.sizes[:, None]
 
 
 def centroid_offsets(batch: Batch) -> Tensor:  # [atoms, 3] Å, float64
     """r_i - centroid, projected onto the directions that are not periodic: all for a molecule, none in bulk."""
-    if batch.pbc.is_cpu and batch.pbc.all():
+    if batch.pbc.is_cpu and batch.pbc.all():  # on a GPU the question would cost more than the answer saves
         return torch.zeros_like(batch.positions)
-    means = structure_mean(batch.positions, batch)
-    offsets = batch.positions - (means if len(batch) == 1 else means.index_select(0, batch.structure))
+
+    centroids = structure_mean(batch.positions, batch)
+    if len(batch) > 1:
+        centroids = centroids.index_select(0, batch.structure)
+    offsets = batch.positions - centroids
     if not batch.may_be_periodic:
         return offsets
-    return (offsets[:, None] @ Lattice(batch).open_projector()[batch.structure])[:, 0]
+
+    projectors = Lattice(batch).open_projector()[batch.structure]
+    return (offsets[:, None] @ projectors)[:, 0]

@@ -1,5 +1,7 @@
 """Screened nuclear repulsion (Ziegler, Biersack, Littmark, 1985), which keeps atoms apart where data is silent."""
 
+from typing import NamedTuple
+
 import torch
 from ase.data import covalent_radii
 from torch import Tensor
@@ -8,22 +10,47 @@ from backbones import Edges
 from backbones.layers.geometry import envelope
 from range_e3.constants import constant
 
+
+class ScreeningTerm(NamedTuple):
+    """One term c exp(-d x) of the screening function."""
+
+    weight: float  # c
+    decay: float  # d
+
+
 COULOMB = 14.399645  # e² / (4 π ε0), eV Å
-SCREENING_LENGTH = 0.46850  # Å
-SCREENING = ((0.18175, 3.19980), (0.50986, 0.94229), (0.28022, 0.40290), (0.02817, 0.20162))  # weight, decay
+SCREENING_LENGTH = 0.46850  # a, Å
+CHARGE_EXPONENT = 0.23  # p
+SCREENING = (
+    ScreeningTerm(weight=0.18175, decay=3.19980),
+    ScreeningTerm(weight=0.50986, decay=0.94229),
+    ScreeningTerm(weight=0.28022, decay=0.40290),
+    ScreeningTerm(weight=0.02817, decay=0.20162),
+)
+ENVELOPE_POWER = 6
 
 
 def zbl_energy(
-    numbers: Tensor,  # [atoms]
-    edges: Edges,
-    cutoff: float,
+    numbers: Tensor,  # [atoms] the nuclear charges Z
+    edges: Edges,  # each pair once
+    cutoff: float,  # Å, of the edges
 ) -> Tensor:  # [atoms] eV
-    """Each pair's repulsion, faded out at the sum of its covalent radii and shared between its atoms."""
+    """Half of each pair's repulsion for each of its atoms.
+
+        E_ij = (e² / 4πε0) Z_i Z_j / r · Σ_n c_n exp(-d_n x) · f(r / R_ij),    x = r (Z_i^p + Z_j^p) / a
+
+    The envelope f fades it out at R_ij, which is the sum of the two covalent radii, or the cutoff if that is less.
+    """
     distance = edges.vectors.norm(dim=-1)
-    pair = torch.stack([numbers[edges.first], numbers[edges.second]])
-    charges = pair.to(distance.dtype)
-    reduced = distance * (charges**0.23).sum(0) / SCREENING_LENGTH
-    screening = sum(weight * torch.exp(-decay * reduced) for weight, decay in SCREENING)
-    reach = constant(covalent_radii, distance)[pair].sum(0).clamp(max=cutoff)
-    half = 0.5 * COULOMB * charges.prod(0) / distance * screening * envelope(torch.relu(1 - distance / reach), 6)
+    pair_numbers = torch.stack([numbers[edges.first], numbers[edges.second]])  # [2, pairs]
+    charges = pair_numbers.to(distance.dtype)
+
+    reduced_distance = distance * (charges**CHARGE_EXPONENT).sum(0) / SCREENING_LENGTH
+    screening = sum(term.weight * torch.exp(-term.decay * reduced_distance) for term in SCREENING)
+
+    radii = constant(covalent_radii, like=distance)[pair_numbers]
+    fade_distance = radii.sum(0).clamp(max=cutoff)
+    fade = envelope(torch.relu(1 - distance / fade_distance), ENVELOPE_POWER)
+
+    half = 0.5 * COULOMB * charges.prod(0) / distance * screening * fade
     return distance.new_zeros(len(numbers)).index_add(0, edges.first, half).index_add(0, edges.second, half)

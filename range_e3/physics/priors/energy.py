@@ -1,92 +1,88 @@
 """Harmonic bonds and angles, dihedrals, and a repulsion between the beads that share no bond or angle."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from backbones import Edges
 from backbones.layers.geometry import envelope
 from data_lmdb import Batch
-from range_e3.lattice import Lattice
-from range_e3.physics.priors.terms import DIHEDRAL_ORDERS, Molecule, Priors
+from range_e3.physics.priors.coordinates import angle_cosines, bond_lengths, dihedral_waves, unbonded
+from range_e3.physics.priors.terms import ANGLES, BONDS, DIHEDRALS, Molecule, Priors, TermLayout
 
-STRAIGHT = 0.01  # sin² of the angle at which a dihedral fades, since three beads in a line have none
+REPULSION_EXPONENT = 6
+ENVELOPE_POWER = 6
 
 
-def prior_energy(priors: Priors, batch: Batch, species: Tensor, edges: Edges, cutoff: float) -> Tensor:  # [atoms] eV
-    starts = _first_beads(priors, batch)
-    bonds, (r0, k_bond) = _terms([(molecule.bonds, first) for molecule, first in starts], 2, 2, batch)
-    angles, (c0, k_angle) = _terms([(molecule.angles, first) for molecule, first in starts], 3, 2, batch)
-    tables = [(molecule.dihedrals, first) for molecule, first in starts]
-    dihedrals, coefficients = _terms(tables, 4, 2 * DIHEDRAL_ORDERS, batch)
-    torsions = (coefficients * dihedral_waves(batch, dihedrals).T).sum(0)
-    lengths, cosines = bond_lengths(batch, bonds), angle_cosines(batch, angles)
+class _Copies(NamedTuple):
+    """Where a molecule occurs in a batch."""
 
-    free = unbonded(edges.first, edges.second, bonds, angles, len(species))
+    molecule: Molecule
+    starts: list[int]  # the index of each copy's first bead
+
+
+class _Terms(NamedTuple):
+    """All bonds, all angles or all dihedrals of a batch."""
+
+    beads: Tensor  # [beads of a term, terms] indices in the batch
+    constants: Tensor  # [constants of a term, terms]
+
+
+def prior_energy(
+    priors: Priors,
+    batch: Batch,
+    species: Tensor,  # [atoms] each bead's place among the model's elements
+    edges: Edges,  # each pair once
+    cutoff: float,  # Å, of the edges
+) -> Tensor:  # [atoms] eV
+    """The sum below, with each term given to one of its beads. The envelope f falls to zero at the cutoff.
+
+    E = Σ_bonds k (r - r0)² + Σ_angles k (cos θ - c0)² + Σ_dihedrals Σ_n (a_n cos nφ + b_n sin nφ)
+        + Σ_unbonded k_B T (σ / r)⁶ f(r / cutoff)
+    """
+    copies = _find_copies(priors, batch)
+    bonds = _gather_terms(BONDS, copies, batch)
+    angles = _gather_terms(ANGLES, copies, batch)
+    dihedrals = _gather_terms(DIHEDRALS, copies, batch)
+
+    stretching = _harmonic(bond_lengths(batch, bonds.beads), bonds.constants)
+    bending = _harmonic(angle_cosines(batch, angles.beads), angles.constants)
+    torsion = (dihedrals.constants * dihedral_waves(batch, dihedrals.beads).T).sum(0)
+    repels = unbonded(edges.first, edges.second, bonds.beads, angles.beads, atoms=len(species))
+    repulsion = torch.where(repels, _repulsion(priors, species, edges, cutoff), 0.0)
+
+    energies = torch.cat([stretching, bending, torsion, repulsion])
+    owners = torch.cat([bonds.beads[0], angles.beads[1], dihedrals.beads[1], edges.first])
+    return energies.new_zeros(len(species)).index_add(0, owners, energies)
+
+
+def _harmonic(values: Tensor, constants: Tensor) -> Tensor:  # [terms], [2, terms] → [terms]
+    rest_value, stiffness = constants
+    return stiffness * (values - rest_value) ** 2
+
+
+def _repulsion(priors: Priors, species: Tensor, edges: Edges, cutoff: float) -> Tensor:  # [pairs] eV
     distance = edges.vectors.double().norm(dim=1)
     diameter = distance.new_tensor(priors.diameters)[species[edges.first], species[edges.second]]
-    repulsion = priors.thermal_energy * (diameter / distance) ** 6 * envelope(torch.relu(1 - distance / cutoff), 6)
-
-    energies = torch.cat([k_bond * (lengths - r0) ** 2, k_angle * (cosines - c0) ** 2, torsions, repulsion * free])
-    return energies.new_zeros(len(species)).index_add(
-        0, torch.cat([bonds[0], angles[1], dihedrals[1], edges.first]), energies
-    )
+    fade = envelope(torch.relu(1 - distance / cutoff), ENVELOPE_POWER)
+    return priors.thermal_energy * (diameter / distance) ** REPULSION_EXPONENT * fade
 
 
-def bond_lengths(batch: Batch, bonds: Tensor) -> Tensor:  # [2, bonds] → [bonds]
-    return _shortest(batch, bonds[0], bonds[1]).norm(dim=1)
-
-
-def angle_cosines(batch: Batch, angles: Tensor) -> Tensor:  # [3, angles] → [angles]
-    left, right = _shortest(batch, angles[1], angles[0]), _shortest(batch, angles[1], angles[2])
-    return (left * right).sum(1) / (left.norm(dim=1) * right.norm(dim=1))
-
-
-def dihedral_waves(batch: Batch, dihedrals: Tensor) -> Tensor:  # [4, dihedrals] → [dihedrals, 2 × orders]
-    """cos nφ and sin nφ. The sines alone tell a molecule from its mirror image, which no backbone does."""
-    a, b, c = normalize(_shortest(batch, dihedrals[:3].flatten(), dihedrals[1:].flatten())).view(3, -1, 3)
-    left, right = torch.linalg.cross(a, b), torch.linalg.cross(b, c)
-    scale = (((left * left).sum(1) + STRAIGHT) * ((right * right).sum(1) + STRAIGHT)).rsqrt()
-    waves = [(left * right).sum(1) * scale, (a * right).sum(1) * scale]
-    for _ in range(DIHEDRAL_ORDERS - 1):
-        waves += [waves[-2] * waves[0] - waves[-1] * waves[1], waves[-1] * waves[0] + waves[-2] * waves[1]]
-    return torch.stack(waves, dim=1)
-
-
-def unbonded(first: Tensor, second: Tensor, bonds: Tensor, angles: Tensor, atoms: int) -> Tensor:  # [pairs]
-    """Whether a pair is neither a bond nor the ends of an angle. Both of those list their lower bead first."""
-    excluded = torch.cat([bonds[0] * atoms + bonds[1], angles[0] * atoms + angles[2]])
-    return ~torch.isin(torch.minimum(first, second) * atoms + torch.maximum(first, second), excluded)
-
-
-def _shortest(batch: Batch, start: Tensor, end: Tensor) -> Tensor:  # [terms, 3]
-    """To the nearest image, so that a molecule may be wrapped."""
-    vectors = batch.positions.index_select(0, end) - batch.positions.index_select(0, start)
-    if not batch.pbc.any():
-        return vectors
-    lattice, structure = Lattice(batch), batch.structure[start]
-    cells = (lattice.dual[structure] @ vectors[:, :, None]).detach().round()
-    return vectors - (cells * lattice.vectors[structure]).sum(1)
-
-
-def _first_beads(priors: Priors, batch: Batch) -> list[tuple[Molecule, list[int]]]:
-    """Where each copy of each molecule starts."""
-    numbers, start = batch.numbers.tolist(), 0
-    found: dict[int, tuple[Molecule, list[int]]] = {}
+def _find_copies(priors: Priors, batch: Batch) -> list[_Copies]:
+    numbers = batch.numbers.tolist()
+    by_identity: dict[int, _Copies] = {}  # a molecule holds lists, and so has no hash
+    first = 0
     for size in batch.sizes.tolist():
-        molecule, _ = priors.match(numbers[start : start + size])
-        found.setdefault(id(molecule), (molecule, []))[1].extend(range(start, start + size, len(molecule.numbers)))
-        start += size
-    return list(found.values())
+        match = priors.match(numbers[first : first + size])
+        copies = by_identity.setdefault(id(match.molecule), _Copies(match.molecule, starts=[]))
+        copies.starts.extend(match.starts(first))
+        first += size
+    return list(by_identity.values())
 
 
-def _terms(
-    tables: Sequence[tuple[Sequence[Sequence[float]], list[int]]], beads: int, constants: int, batch: Batch
-) -> tuple[Tensor, Tensor]:  # [beads, terms] indices in the batch; [constants, terms]
-    moves = np.arange(beads + constants) < beads
-    rows = [np.reshape(table, (-1, beads + constants)) + np.outer(first, moves)[:, None] for table, first in tables]
-    columns = batch.positions.new_tensor(np.concatenate([part.reshape(-1, beads + constants) for part in rows]).T)
-    return columns[:beads].long(), columns[beads:]
+def _gather_terms(layout: TermLayout, copies: list[_Copies], batch: Batch) -> _Terms:
+    rows = np.concatenate([molecule.rows(layout, starts) for molecule, starts in copies])
+    columns = batch.positions.new_tensor(rows.T)  # indices and constants go to the device in one copy
+    return _Terms(beads=columns[: layout.beads].long(), constants=columns[layout.beads :])
