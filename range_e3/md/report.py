@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from range_e3.md.config import MdConfig
 from range_e3.md.folder import MdFolder, read_frames
+from range_e3.md.integrator import FS_PER_PS
 from range_e3.md.observables import Observer
 from range_e3.report.plots import new_figure
 from range_e3.report.tables import printable, text_table, write_csv
@@ -16,117 +18,200 @@ from range_e3.runs.files import write_whole
 
 BLOCKS = 5  # of each replica's run, for the standard error of the temperature
 DRAWN_REPLICAS = 10
+HISTOGRAM_BINS = 50
+FS_PER_NS = 1e6
+SECONDS_PER_DAY = 86_400
+MEV_PER_EV = 1000
+
+
+class _Measured(NamedTuple):
+    """What the written frames of all replicas show."""
+
+    times: np.ndarray  # [frames] ps
+    series: dict[str, np.ndarray]  # each observable, [frames, replicas]
+    rdfs: np.ndarray | None  # [rdfs, shells], the mean over the frames after the skip
+    bonds: int
+    broken_bonds: int
 
 
 def ns_per_day(femtoseconds: float, seconds: float) -> float:
-    return femtoseconds / 1e6 / (seconds / 86_400)
+    """The speed of a run that simulated `femtoseconds` in `seconds` on the clock."""
+    return femtoseconds / FS_PER_NS / (seconds / SECONDS_PER_DAY)
 
 
 def write_report(folder: MdFolder, config: MdConfig, observer: Observer, steps: int, seconds: float) -> dict[str, Any]:
+    """Write the tables, plots and `summary.json` of the run in `folder`, and return that summary.
+
+    The run took `seconds` on the clock for its `steps`. `observer` measures its frames.
+    """
     summary: dict[str, Any] = {
         "atoms": len(folder.start.masses),
         "replicas": config.replicas,
         "steps": steps,
-        "time_ps": steps * config.timestep / 1000,
+        "time_ps": steps * config.timestep / FS_PER_PS,
         "ns_per_day": ns_per_day(steps * config.timestep, seconds),
     }
-    summary |= _log_report(folder, config) | _frames_report(folder, config, observer)
+    summary |= _report_log(folder, config)
+    summary |= _report_frames(folder, config, observer)
     write_whole(folder.path / "summary.json", json.dumps(summary, indent=2).encode() + b"\n")
     return summary
 
 
 def describe_run(summary: Mapping[str, Any]) -> str:
+    """The `summary` of `write_report` as a table for the terminal."""
+    temperature = f"{summary['temperature']:.1f}"
+    if "temperature_error" in summary:
+        temperature += f" ± {summary['temperature_error']:.1f}"
     rows = [
         ["replicas × ps", f"{summary['replicas']} × {summary['time_ps']:g}"],
         ["ns/day, each replica", f"{summary['ns_per_day']:.3g}"],
-        ["temperature (K)", f"{summary['temperature']:.1f}"],
+        ["temperature (K)", temperature],
         ["broken bonds", f"{summary['broken_bonds']} of {summary['bonds']}"],
     ]
-    if "temperature_error" in summary:
-        rows[2][1] += f" ± {summary['temperature_error']:.1f}"
     for name in ("drift", "fluctuation"):
-        if f"energy_{name}" in summary:
-            rows.append([f"energy {name} (meV/atom)", f"{1000 * summary[f'energy_{name}']:.3g}"])
-    rows += [[f"mean {name}", f"{value:.3f}"] for name, value in summary["means"].items()]
-    return text_table(rows + [[f"highest peak of {name} (Å)", f"{at:.2f}"] for name, at in summary["peaks"].items()])
+        key = f"energy_{name}"
+        if key in summary:
+            rows.append([f"energy {name} (meV/atom)", f"{MEV_PER_EV * summary[key]:.3g}"])
+    for name, mean in summary["means"].items():
+        rows.append([f"mean {name}", f"{mean:.3f}"])
+    for name, radius in summary["peaks"].items():
+        rows.append([f"highest peak of {name} (Å)", f"{radius:.2f}"])
+    return text_table(rows)
 
 
-def _kept(times: np.ndarray, config: MdConfig) -> np.ndarray:
-    """At least the last."""
+def _after_skip(times: np.ndarray, config: MdConfig) -> np.ndarray:  # [times]
+    """Whether each time counts for means and distributions. The last always does."""
     return times >= min(config.observe.skip, times[-1])
 
 
-def _log_report(folder: MdFolder, config: MdConfig) -> dict[str, float]:
+def _report_log(folder: MdFolder, config: MdConfig) -> dict[str, float]:
     log = folder.read_log()
-    times, kelvin = log["time_ps"][:, 0], log["temperature_K"]
+    times = log["time_ps"][:, 0]
+    temperatures = log["temperature_K"]
     kind = "total" if config.ensemble == "nve" else "potential"
-    energy = (log[f"{kind}_eV"] - log[f"{kind}_eV"][0]) / len(folder.start.masses)
-    figure, axes = new_figure(2, width=5.0)
-    for axis, (label, values) in zip(
-        axes, (("temperature (K)", kelvin), (f"{kind} energy (meV/atom)", 1000 * energy)), strict=True
-    ):
-        axis.plot(times, values[:, :DRAWN_REPLICAS], linewidth=0.5)
-        axis.set(xlabel="time (ps)", ylabel=label)
-    figure.savefig(folder.path / "log.png")
+    energies = log[f"{kind}_eV"]
+    energy_changes = (energies - energies[0]) / len(folder.start.masses)  # eV/atom
+    curves = {"temperature (K)": temperatures, f"{kind} energy (meV/atom)": MEV_PER_EV * energy_changes}
+    _plot_log(folder.path / "log.png", times, curves)
 
-    kept = _kept(times, config)
-    found = {"temperature": float(kelvin[kept].mean())}
-    if kept.sum() >= BLOCKS:
-        means = np.array([block.mean(0) for block in np.array_split(kelvin[kept], BLOCKS)])
-        found["temperature_error"] = float(means.std(ddof=1) / means.size**0.5)
-    if config.ensemble == "nve" and kept.sum() > 2:
-        slope, intercept = np.polyfit(times[kept], energy[kept], 1)
-        found["energy_drift"] = float(np.abs(slope).max() * np.ptp(times[kept]))
-        found["energy_fluctuation"] = float((energy[kept] - np.outer(times[kept], slope) - intercept).std())
+    kept = _after_skip(times, config)
+    found = _temperature_statistics(temperatures[kept])
+    if config.ensemble == "nve":
+        found |= _energy_conservation(times[kept], energy_changes[kept])
     return found
 
 
-def _frames_report(folder: MdFolder, config: MdConfig, observer: Observer) -> dict[str, Any]:
-    rows, broken, bonds = [], 0, 0
+def _plot_log(path: Path, times: np.ndarray, curves: Mapping[str, np.ndarray]) -> None:  # each [times, replicas]
+    figure, panels = new_figure(len(curves), width=5.0)
+    for panel, (label, values) in zip(panels, curves.items(), strict=True):
+        panel.plot(times, values[:, :DRAWN_REPLICAS], linewidth=0.5)
+        panel.set(xlabel="time (ps)", ylabel=label)
+    figure.savefig(path)
+
+
+def _temperature_statistics(temperatures: np.ndarray) -> dict[str, float]:  # [times, replicas]
+    """The mean, and its standard error from the means of blocks, which are less correlated than single steps."""
+    found = {"temperature": float(temperatures.mean())}
+    if len(temperatures) >= BLOCKS:
+        block_means = np.array([block.mean(0) for block in np.array_split(temperatures, BLOCKS)])
+        found["temperature_error"] = float(block_means.std(ddof=1) / block_means.size**0.5)
+    return found
+
+
+def _energy_conservation(times: np.ndarray, energies: np.ndarray) -> dict[str, float]:  # [times], [times, replicas]
+    """A line is fitted to each replica. The drift is the largest rise of one, and the fluctuation the scatter."""
+    if len(times) <= 2:  # a line would fit exactly
+        return {}
+    slopes, intercepts = np.polyfit(times, energies, deg=1)
+    residuals = energies - np.outer(times, slopes) - intercepts
+    return {
+        "energy_drift": float(np.abs(slopes).max() * np.ptp(times)),
+        "energy_fluctuation": float(residuals.std()),
+    }
+
+
+def _report_frames(folder: MdFolder, config: MdConfig, observer: Observer) -> dict[str, Any]:
+    measured = _measure_frames(folder, config, observer)
+    kept = _after_skip(measured.times, config)
+
+    for stale in ("observables.csv", "observables.png", "rdf.csv", "rdf.png"):
+        (folder.path / stale).unlink(missing_ok=True)
+    if measured.series:
+        _write_series(folder.path / "observables.csv", measured, config.replicas)
+        _plot_series(folder.path / "observables.png", measured, kept)
+    peaks = {} if measured.rdfs is None else _report_rdfs(folder, observer, measured.rdfs)
+
+    means = {name: float(values[kept].mean()) for name, values in measured.series.items() if not _is_angle(name)}
+    return {"bonds": measured.bonds, "broken_bonds": measured.broken_bonds, "means": means, "peaks": peaks}
+
+
+def _is_angle(name: str) -> bool:
+    """An angle wraps around, so it has no mean and its points are not joined by a line."""
+    return "°" in name
+
+
+def _measure_frames(folder: MdFolder, config: MdConfig, observer: Observer) -> _Measured:
+    """In one pass over the trajectories, which may not fit in memory."""
     finals = list(read_frames(folder.final))
-    last_written = finals[0].info["step"] // config.write_every * config.write_every * config.timestep / 1000
-    curves, counted = np.zeros((len(observer.rdfs), len(observer.shells) - 1)), 0
+    last_written_step = finals[0].info["step"] // config.write_every * config.write_every
+    first_rdf_time = min(config.observe.skip, last_written_step * config.timestep / FS_PER_PS)
+
+    times, rows = [], []  # for each frame of each replica in turn
+    rdf_sum = np.zeros((len(observer.rdfs), len(observer.shells) - 1))
+    rdf_frames = bonds = broken_bonds = 0
     for replica in tqdm(range(config.replicas), desc="Measuring", unit=" replicas", leave=False, disable=None, delay=2):
         observer.follow(replica)
         ever_broken = observer.bonding.broken(finals[replica].positions)
         for atoms in read_frames(folder.trajectories[replica]):
+            times.append(atoms.info["time_ps"])
+            rows.append(observer.measure(atoms.positions))
             ever_broken |= observer.bonding.broken(atoms.positions)
-            rows.append({"replica": replica, "time_ps": atoms.info["time_ps"]} | observer.measure(atoms.positions))
-            if observer.rdfs and atoms.info["time_ps"] >= min(config.observe.skip, last_written):
-                curves, counted = curves + observer.radial_distributions(atoms.positions), counted + 1
-        broken, bonds = broken + int(ever_broken.sum()), bonds + len(ever_broken)
+            if observer.rdfs and atoms.info["time_ps"] >= first_rdf_time:
+                rdf_sum += observer.radial_distributions(atoms.positions)
+                rdf_frames += 1
+        bonds += len(ever_broken)
+        broken_bonds += int(np.count_nonzero(ever_broken))
 
-    series = {name: np.array([row[name] for row in rows]).reshape(config.replicas, -1).T for name in rows[0]}
-    times, names = series["time_ps"][:, 0], list(series)[2:]
-    kept = _kept(times, config)
-    for stale in ("observables.csv", "observables.png", "rdf.csv", "rdf.png"):
-        (folder.path / stale).unlink(missing_ok=True)
-    if names:
-        write_csv(folder.path / "observables.csv", list(series), (list(row.values()) for row in rows))
-        figure, axes = new_figure(2, 5.0, 3.0, rows=len(names))
-        for name, course, spread in zip(names, axes[::2], axes[1::2], strict=True):
-            course.plot(
-                times, series[name][:, :DRAWN_REPLICAS], "." if "°" in name else "-", linewidth=0.8, markersize=1
-            )
-            course.set(xlabel="time (ps)", ylabel=name)
-            spread.hist(series[name][kept].ravel(), bins=50, density=True)
-            spread.set(xlabel=name, ylabel="density")
-        figure.savefig(folder.path / "observables.png")
-    peaks = _rdf_report(folder, observer, curves / counted) if counted else {}
-    means = {name: float(series[name][kept].mean()) for name in names if "°" not in name}
-    return {"bonds": bonds, "broken_bonds": broken, "means": means, "peaks": peaks}
+    frames = len(times) // config.replicas
+    series = {}
+    for name in rows[0]:
+        values = np.array([row[name] for row in rows])
+        series[name] = values.reshape(config.replicas, frames).T
+    rdfs = rdf_sum / rdf_frames if rdf_frames else None
+    return _Measured(np.array(times[:frames]), series, rdfs, bonds, broken_bonds)
 
 
-def _rdf_report(folder: MdFolder, observer: Observer, curves: np.ndarray) -> dict[str, float]:  # [rdfs, shells]
+def _write_series(path: Path, measured: _Measured, replicas: int) -> None:
+    rows = []
+    for replica in range(replicas):
+        columns = [values[:, replica] for values in measured.series.values()]
+        rows += [(replica, *row) for row in zip(measured.times, *columns, strict=True)]
+    write_csv(path, ["replica", "time_ps", *measured.series], rows)
+
+
+def _plot_series(path: Path, measured: _Measured, kept: np.ndarray) -> None:
+    """A row for each observable: its course in time, and the distribution of the `kept` frames."""
+    figure, panels = new_figure(2, width=5.0, height=3.0, rows=len(measured.series))
+    for (name, values), course, spread in zip(measured.series.items(), panels[::2], panels[1::2], strict=True):
+        style = "." if _is_angle(name) else "-"
+        course.plot(measured.times, values[:, :DRAWN_REPLICAS], style, linewidth=0.8, markersize=1)
+        course.set(xlabel="time (ps)", ylabel=name)
+        spread.hist(values[kept].ravel(), bins=HISTOGRAM_BINS, density=True)
+        spread.set(xlabel=name, ylabel="density")
+    figure.savefig(path)
+
+
+def _report_rdfs(folder: MdFolder, observer: Observer, curves: np.ndarray) -> dict[str, float]:  # [rdfs, shells]
+    """Write the table and the plot, and return the radius of each curve's highest peak."""
     radii = (observer.shells[1:] + observer.shells[:-1]) / 2
-    write_csv(
-        folder.path / "rdf.csv",
-        ["r_angstrom", *(f"g {name}" for name in observer.rdfs)],
-        np.c_[radii, curves.T].round(6),
-    )
-    figure, axes = new_figure(len(curves))
-    for axis, name, curve in zip(axes, observer.rdfs, curves, strict=True):
-        axis.plot(radii, curve)
-        axis.set(title=printable(name), xlabel="r (Å)", ylabel="g(r)")
+    header = ["r_angstrom", *(f"g {name}" for name in observer.rdfs)]
+    write_csv(folder.path / "rdf.csv", header, np.column_stack([radii, *curves]).round(6))
+
+    figure, panels = new_figure(len(curves))
+    peaks = {}
+    for panel, name, curve in zip(panels, observer.rdfs, curves, strict=True):
+        panel.plot(radii, curve)
+        panel.set(title=printable(name), xlabel="r (Å)", ylabel="g(r)")
+        peaks[name] = float(radii[curve.argmax()])
     figure.savefig(folder.path / "rdf.png")
-    return {name: float(radii[curve.argmax()]) for name, curve in zip(observer.rdfs, curves, strict=True)}
+    return peaks
