@@ -65,9 +65,11 @@ def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def write_count(tensor: Tensor) -> int:
-    """How often the tensor was changed in place. It misses a change through `.data` or NumPy."""
-    return tensor._version
+def tensor_slots(model: torch.nn.Module) -> list[dict[str, Any]]:
+    """The live dicts that hold a model's parameters and buffers. Reading them is far quicker than `parameters()`."""
+    parameters = [module._parameters for module in model.modules()]
+    buffers = [module._buffers for module in model.modules()]
+    return [slots for slots in parameters + buffers if slots]
 
 
 def backward_will_run(node: Any) -> bool:

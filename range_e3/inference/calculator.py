@@ -1,9 +1,10 @@
 """A model as an ASE calculator."""
 
+import copy
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from ase import Atoms
@@ -21,20 +22,23 @@ class Calculator(calculator.Calculator):
     """Energy, forces and stress. Total charge and spin multiplicity come from `atoms.info["charge"]` and `["spin"]`.
 
     A model is copied by `freeze`, so later changes to it do not reach the calculator. A path is opened by `load`,
-    with `options`.
+    with `options`. `tables=False` keeps the radial networks, and `tape=False` never replays a recording.
+    Copies of a calculator share nothing, so each can serve a thread.
     """
 
     implemented_properties = ["energy", "free_energy", "forces", "stress"]
 
-    def __init__(self, model: ForceField | str | Path, tables: bool = True, **options: Any) -> None:
+    def __init__(self, model: ForceField | str | Path, tables: bool = True, tape: bool = True, **options: Any) -> None:
         super().__init__()
         if isinstance(model, ForceField) and options:
             raise TypeError(f"{', '.join(options)} can be set only when the model is given as a path.")
         with torch.inference_mode(False):  # forces need autograd, whatever the caller has switched off
-            self._predictor = Predictor(
-                freeze(model if isinstance(model, ForceField) else load(model, **options), tables)
-            )
+            frozen = freeze(model if isinstance(model, ForceField) else load(model, **options), tables)
+        self._predictor = Predictor(frozen, tape=tape)
         self._state: tuple[float, float] | None = None  # charge and spin of the results
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
 
     @property
     def model(self) -> ForceField:
@@ -66,7 +70,7 @@ class Calculator(calculator.Calculator):
         # In a periodic cell it costs little, and a barostat asks for it after the forces.
         with_stress = has_volume and ("stress" in properties or bool(structure.pbc.any()))
         with torch.inference_mode(False):
-            batch, device = collate([structure]), self._predictor.weights[0].device
+            batch, device = collate([structure]), self.model.device
             prediction = self._predictor(batch if device.type == "cpu" else batch.to(device), stress=with_stress)
         energy = prediction.energy.item()
         if not math.isfinite(energy + prediction.forces.sum().item()):

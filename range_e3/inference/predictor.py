@@ -1,107 +1,134 @@
 """Energy and forces of one system, again and again."""
 
-from dataclasses import dataclass, replace
+import logging
+import threading
+from collections import Counter, OrderedDict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from backbones.kernels.tape import Tape, Unrepeatable
-from backbones.kernels.torch_private import write_count
-from data_lmdb import Batch, Fragments, Pairs
+from backbones.kernels.torch_private import tensor_slots, tensors_in
+from data_lmdb import Batch
+from range_e3.inference.padding import PaddedPairs, padded
 from range_e3.long_range.masters.network import is_dense
 from range_e3.model.force_field import ForceField, Prediction
+
+logger = logging.getLogger(__name__)
 
 MOST_PAIRS = 12_000  # beyond, the kernels take so long that Python's share no longer matters
 PATIENCE = 8  # calls before a recording, which costs about as much as that many
 MOST_TAPES = 12
-
-
-@dataclass(frozen=True, eq=False)
-class _PaddedPairs(Pairs):
-    """Filled up with pairs that are too long to add anything, so that few lengths occur."""
-
-    beyond: Tensor  # [pairs, 1] Å; zero for a real pair
-
-    @classmethod
-    def of(cls, pairs: Pairs, length: int, atom: int, radius: float) -> "_PaddedPairs":
-        """Each new pair joins `atom` to itself, and is longer than `radius`."""
-        first, second, shift = np.full(length, atom), np.full(length, atom), np.zeros((length, 3), dtype=np.int64)
-        beyond = np.full((length, 1), 0.6 * radius)  # on each of three axes, so 0.6 √3 = 1.04 radii in all
-        real = slice(len(pairs))
-        first[real], second[real], shift[real] = pairs.first.numpy(), pairs.second.numpy(), pairs.shift.numpy()
-        beyond[real] = 0
-        return cls(*map(torch.from_numpy, (first, second, shift, beyond)))
-
-    def vectors(self, batch: Batch) -> Tensor:
-        return super().vectors(batch) + self.beyond
+# Between the structure that a tape is recorded on, and the one that it is checked on:
+DISPLACEMENT = 0.1  # Å
+STRAIN = 0.01
+TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}  # of a tape against the plain result; mostly they are equal
 
 
 class Predictor:
     """Calls a frozen model. A small system that keeps coming back on the CPU is replayed from a tape.
 
-    A tape may round its last bit differently. With `patience` 0, results do not depend on the calls before.
+    A tape is recorded on displaced atoms, and must then give the plain result on the real ones. If one does not, or
+    the model cannot be recorded, this predictor uses no tape again. Threads may share a predictor, and take turns
+    on its tapes. A copy starts without tapes.
+
+    Args:
+        model: The result of `freeze`. Changes to its weights take effect at the next call.
+        patience: Plain calls before a recording. With 0, no bit of a result depends on the calls before.
+        tape: False calls the model as it is, always.
     """
 
-    def __init__(self, model: ForceField, patience: int = PATIENCE) -> None:
-        self.model, self.patience, self.repeatable = model, patience, True
-        self.weights = list(model.parameters())
-        self.system: Any = None
-        self.tapes: dict[tuple, Tape | int] = {}  # by the layout of the pairs; until it is recorded, the calls so far
+    def __init__(self, model: ForceField, patience: int = PATIENCE, tape: bool = True) -> None:
+        self.model, self.patience, self.tape = model, patience, tape
+        self.repeatable = True
+        self.tapes: OrderedDict[tuple, Tape] = OrderedDict()  # by the layout of the pairs, the latest used last
+        self._plain_calls: Counter[tuple] = Counter()  # by layout
+        self._system: tuple = ()  # what the tapes take for granted
+        self._weight_slots = tensor_slots(model)
+        self._lock = threading.Lock()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(Predictor(self.model, self.patience))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model, self.patience, self.tape)
 
     def __call__(self, batch: Batch, stress: bool = False) -> Prediction:
+        """As `model(batch, stress)`."""
         batch = self.model.with_pairs(batch)
-        if not _suits_a_tape(batch):
+        if not self.tape or not _suits_a_tape(batch):
             return self.model(batch, stress)
-        fixed = (batch.numbers, batch.sizes, batch.pbc, batch.charge, batch.spin)
-        versions = [(weight.data_ptr(), write_count(weight)) for weight in self.weights]
-        if (system := (stress, versions, torch.get_num_threads(), *(part.tolist() for part in fixed))) != self.system:
-            self.system, self.tapes = system, {}
-
-        pairs = self._padded_pairs(batch)
-        layout = pairs.layout()
-        tape = self.tapes.pop(layout, 0)
-        if tape == self.patience and self.repeatable:
-            tape = self._record(replace(batch, pairs=pairs), stress) or tape
-        self.tapes[layout] = tape if isinstance(tape, Tape) else tape + 1
-        if len(self.tapes) > MOST_TAPES:
-            del self.tapes[next(iter(self.tapes))]
-        if isinstance(tape, Tape):
-            return tape([batch.positions, batch.cell, *pairs.tensors()])
+        assert batch.pairs is not None
+        last_atom = len(batch.numbers) - 1
+        pairs = padded(batch.pairs, last_atom, self.model.config.cutoff)
+        with self._lock:
+            tape = self._tape_for(batch, pairs, stress) if self.repeatable else None
+            if tape is not None:
+                return tape(_inputs(batch, pairs))
         return self.model(replace(batch, pairs=pairs), stress)
 
-    def _record(self, batch: Batch, stress: bool) -> Tape | None:
-        own = batch.map(Tensor.clone)  # a tape keeps its inputs, and writes to them
-        assert own.pairs is not None
-        if not self.tapes:  # a first call fills caches through NumPy, which a recording would take for a way out
-            self.model(own, stress)
-        try:
-            return Tape(lambda: self.model(own, stress), [own.positions, own.cell, *own.pairs.tensors()])
-        except Unrepeatable:
-            self.repeatable = False
+    def _tape_for(self, batch: Batch, pairs: PaddedPairs, stress: bool) -> Tape | None:
+        """A kept tape, or a new one if this layout has come often enough."""
+        system = self._describe_system(batch, stress)
+        if system != self._system:
+            self._system = system
+            self._forget()
+        layout = pairs.layout()
+        if layout in self.tapes:
+            if self.tapes[layout].is_current():
+                self.tapes.move_to_end(layout)
+                return self.tapes[layout]
+            self._forget()
+
+        if self._plain_calls[layout] < self.patience:
+            self._count_plain_call(layout)
             return None
+        tape = self._checked_tape(batch, pairs, stress)
+        if tape is not None:
+            self._plain_calls.pop(layout, None)
+            self.tapes[layout] = tape
+            if len(self.tapes) > MOST_TAPES:
+                self.tapes.popitem(last=False)
+        return tape
 
-    def _padded_pairs(self, batch: Batch) -> Pairs:
-        pairs, last_atom = batch.pairs, len(batch.numbers) - 1
-        assert pairs is not None
-        step = max(16, 2 ** len(pairs).bit_length() // 32)  # 3 to 6% of the length
-        padded = _PaddedPairs.of(pairs, len(pairs) + -len(pairs) % step, last_atom, self.model.config.cutoff)
-        fragments, molecules = (_padded_links(parts, last_atom) for parts in (pairs.fragments, pairs.molecules))
-        return replace(padded, fragments=fragments, molecules=molecules)
+    def _count_plain_call(self, layout: tuple) -> None:
+        """Only recent layouts count: one that comes back rarely would not repay its recording."""
+        self._plain_calls[layout] = self._plain_calls.pop(layout, 0) + 1
+        if len(self._plain_calls) > MOST_TAPES:
+            del self._plain_calls[next(iter(self._plain_calls))]
 
+    def _describe_system(self, batch: Batch, stress: bool) -> tuple:
+        addresses = []
+        for slots in self._weight_slots:
+            addresses += [weight.data_ptr() for weight in slots.values() if weight is not None]
+        fixed = [part.tolist() for part in (batch.numbers, batch.sizes, batch.pbc, batch.charge, batch.spin)]
+        return stress, torch.get_num_threads(), self.model.calibration, addresses, fixed
 
-def _padded_links(fragments: Fragments | None, atom: int) -> Fragments | None:
-    if fragments is None or (links := fragments.links) is None:
-        return fragments
-    length = max(64, 2 ** len(links.pairs).bit_length())  # links are cheap, and their number changes quickly
-    unit = pad(links.unit, (0, length - len(links.pairs)), value=1.0)
-    pairs = _PaddedPairs.of(links.pairs, length, atom, fragments.reach)
-    return replace(fragments, links=replace(links, pairs=pairs, unit=unit))
+    def _forget(self) -> None:
+        self.tapes.clear()
+        self._plain_calls.clear()
+
+    def _checked_tape(self, batch: Batch, pairs: PaddedPairs, stress: bool) -> Tape | None:
+        # This also fills the model's caches, whose use of NumPy a recording would take for a way out.
+        plain = self.model(replace(batch, pairs=pairs), stress)
+        if not all(part.isfinite().all() for part in tensors_in(plain)):
+            return None  # nothing to check against
+        other_pairs = pairs.rolled().map(Tensor.clone)  # a tape keeps its inputs, and writes to them
+        other = replace(_displaced(batch), pairs=other_pairs)
+        try:
+            tape = Tape(lambda: self.model(other, stress), _inputs(other, other_pairs))
+        except Unrepeatable as reason:
+            logger.debug("This model runs without a tape: %s.", reason)
+        else:
+            if _agree(tape(_inputs(batch, pairs)), plain, self.model.dtype):
+                return tape
+            logger.warning(
+                "A tape of this model gave other results than the model, so it runs without one: rightly, but more "
+                "slowly. The usual cause is a backward pass that leaves torch, for NumPy or other compiled code."
+            )
+        self.repeatable = False
+        self._forget()
+        return None
 
 
 def _suits_a_tape(batch: Batch) -> bool:
@@ -110,3 +137,25 @@ def _suits_a_tape(batch: Batch) -> bool:
         return False
     groupings = [parts for parts in (pairs.fragments, pairs.molecules) if parts is not None]
     return all(parts.links is None or is_dense(parts.links) for parts in groupings)
+
+
+def _inputs(batch: Batch, pairs: PaddedPairs) -> list[Tensor]:
+    """What may change from one replay to the next."""
+    return [batch.positions, batch.cell, *pairs.tensors()]
+
+
+def _displaced(batch: Batch) -> Batch:
+    """A copy with a strained cell and rattled atoms, always by the same amounts. Its pairs need not suit it."""
+    copy = batch.map(Tensor.clone)
+    generator = np.random.default_rng(0)
+    deformation = torch.from_numpy(np.eye(3) + generator.uniform(0, STRAIN, (3, 3)))
+    rattle = torch.from_numpy(generator.uniform(0, DISPLACEMENT, copy.positions.shape))
+    return replace(copy, positions=copy.positions @ deformation + rattle, cell=copy.cell @ deformation)
+
+
+def _agree(replayed: Prediction, plain: Prediction, dtype: torch.dtype) -> bool:
+    for found, expected in zip(tensors_in(replayed), tensors_in(plain), strict=True):
+        size = expected.abs().max() + 1  # eV and Å; on a symmetric site a force is all rounding
+        if not (found - expected).abs().max() <= TOLERANCE[dtype] * size:
+            return False
+    return True
