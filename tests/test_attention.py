@@ -9,7 +9,8 @@ from ase.build import molecule
 
 import range_e3
 from data_lmdb import Structure, collate
-from range_e3.analysis.attention import attention_weights, decompose, force_response
+from range_e3.analysis.attention import attention_weights, decompose
+from range_e3.analysis.response import force_response
 from range_e3.model.build import assemble
 
 

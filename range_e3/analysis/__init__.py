@@ -1,1 +1,1 @@
-"""Questions to a trained model: attention, additivity and scans."""
+"""Questions to a trained model: attention, the force response, additivity and scans."""

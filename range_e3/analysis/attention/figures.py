@@ -2,71 +2,115 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from ase.data import covalent_radii
+from ase.data import atomic_numbers, covalent_radii
 from scipy.spatial import KDTree
 
 from data_lmdb import Structure
 from data_lmdb.species import is_bead
+from range_e3.analysis.attention.weights import GateCurve
 from range_e3.report.plots import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-NOISE = 1e-10  # eV/Å²; a smaller response is rounding error
+BOND_STRETCH = 1.2  # a line joins two atoms within this many sums of their covalent radii
+MARGIN = 2.0  # Å, added to a structure's width and height
+# A panel, in inches. Its drawing is as high as the structure needs, within these limits.
+PANEL_WIDTH = 3.2
+DRAWING_WIDTH = 3.0
+DRAWING_HEIGHTS = (1.2, 3.0)
+TITLE_HEIGHT = 0.4
+# An atom's dot has this area in points² for each Å of its radius, and shrinks in a structure that is wider.
+DOT_AREA = 150
+FULL_DOT_WIDTH = 10.0  # Å
 
 
-def plot_on_atoms(structure: Structure, vectors: np.ndarray, layers: Sequence[int], step: str) -> Figure:
-    """`vectors` [blocks, heads, atoms] as colours, on the plane of the structure's two longest axes."""
-    centred = structure.positions - structure.positions.mean(0)
-    depth, y, x = (centred @ np.linalg.eigh(centred.T @ centred)[1]).T
-    radii, order = covalent_radii[np.where(is_bead(structure.numbers), 6, structure.numbers)], np.argsort(depth)
-    close = KDTree(centred).query_pairs(2.4 * radii.max(), output_type="ndarray")
-    bonds = close[np.linalg.norm(centred[close[:, 0]] - centred[close[:, 1]], axis=1) < 1.2 * radii[close].sum(1)]
-    gaps = np.full((len(bonds), 1), np.nan)
+class _Sketch(NamedTuple):
+    """A structure on the plane of its two longest principal axes."""
+
+    x: np.ndarray  # [atoms] Å
+    y: np.ndarray  # [atoms] Å
+    radii: np.ndarray  # [atoms] Å
+    back_to_front: np.ndarray  # [atoms] indices
+    bonds: np.ndarray  # [bonds, 2]
+
+
+def plot_on_atoms(
+    structure: Structure,
+    vectors: np.ndarray,  # [blocks, heads, atoms] each of length 1
+    layers: Sequence[int],  # of the blocks
+    step: str,  # aggregate or broadcast
+) -> Figure:
+    """A panel for each block and head, in which the atoms are coloured by `vectors`. Even attention is 1."""
     blocks, heads, atoms = vectors.shape
-    figure, axes = new_figure(heads, 3.2, float(np.clip(3.0 * (np.ptp(y) + 2) / (np.ptp(x) + 2), 1.2, 3)) + 0.4, blocks)
-    relative = vectors * atoms**0.5
-    for axis, (block, head) in zip(axes, np.ndindex(blocks, heads), strict=True):
-        axis.plot(np.c_[x[bonds], gaps].ravel(), np.c_[y[bonds], gaps].ravel(), color="0.6", linewidth=1, zorder=0)
-        sizes = radii[order] * min(150, 15_000 / (np.ptp(x) + 2) ** 2)
-        dots = axis.scatter(x[order], y[order], sizes, relative[block, head, order], vmin=0, vmax=relative.max())
-        axis.set(title=f"layer {layers[block]}, head {head}", aspect="equal", xticks=[], yticks=[])
-        axis.margins(0.1)
-    figure.colorbar(dots, ax=axes, label=f"{step}: leading vector (1 = even)")
+    colours = vectors * atoms**0.5
+    sketch = _sketch(structure)
+    order = sketch.back_to_front
+
+    width = np.ptp(sketch.x) + MARGIN
+    height = np.ptp(sketch.y) + MARGIN
+    drawing_height = float(np.clip(DRAWING_WIDTH * height / width, *DRAWING_HEIGHTS))
+    dot_areas = sketch.radii * DOT_AREA * min(1, (FULL_DOT_WIDTH / width) ** 2)
+
+    figure, panels = new_figure(heads, PANEL_WIDTH, drawing_height + TITLE_HEIGHT, rows=blocks)
+    for panel, (block, head) in zip(panels, np.ndindex(blocks, heads), strict=True):
+        panel.plot(_strokes(sketch.x[sketch.bonds]), _strokes(sketch.y[sketch.bonds]), "0.6", linewidth=1, zorder=0)
+        dots = panel.scatter(
+            sketch.x[order], sketch.y[order], dot_areas[order], colours[block, head, order], vmin=0, vmax=colours.max()
+        )
+        panel.set(title=f"layer {layers[block]}, head {head}", aspect="equal", xticks=[], yticks=[])
+        panel.margins(0.1)
+    figure.colorbar(dots, ax=panels, label=f"{step}: leading vector (1 = even)")
     return figure
 
 
-def plot_singular_values(values: dict[str, np.ndarray], layers: Sequence[int]) -> Figure:
-    """`values` [structures, blocks, heads, masters] for each step: a line for each head."""
-    figure, axes = new_figure(len(values))
-    for axis, (step, found) in zip(axes, values.items(), strict=True):
-        ranks = np.arange(1, found.shape[-1] + 1)
-        for block, ratios in enumerate((found / found[..., :1]).mean(0)):
-            axis.plot(ranks, ratios.T, "o-", color=f"C{block}", linewidth=1)[0].set_label(f"layer {layers[block]}")
-        axis.set(title=step, xlabel="rank", ylabel="singular value / the largest", xticks=ranks, ylim=(0, 1.05))
-    axes[-1].legend()
+def plot_singular_values(
+    values: Mapping[str, np.ndarray],  # for each step, [structures, blocks, heads, masters]
+    layers: Sequence[int],  # of the blocks
+) -> Figure:
+    """A panel for each step, with a line for each head: the mean over structures of σ_n / σ_1."""
+    figure, panels = new_figure(len(values))
+    for panel, (step, singular_values) in zip(panels, values.items(), strict=True):
+        ranks = np.arange(1, singular_values.shape[-1] + 1)
+        largest = singular_values[..., :1]
+        mean_ratios = (singular_values / largest).mean(0)
+        for block, ratios in enumerate(mean_ratios):
+            lines = panel.plot(ranks, ratios.T, "o-", color=f"C{block}", linewidth=1)
+            lines[0].set_label(f"layer {layers[block]}")
+        panel.set(title=step, xlabel="rank", ylabel="singular value / the largest", xticks=ranks, ylim=(0, 1.05))
+    panels[-1].legend()
     return figure
 
 
-def plot_gate(sizes: np.ndarray, gate: np.ndarray) -> Figure:  # [sizes], [sizes, masters]
-    figure, (axis,) = new_figure(1)
-    for master, weights in enumerate(gate.T):
-        axis.plot(sizes, weights, "-" if len(sizes) > 1 else "o", label=f"master {master}")
-    axis.set(xlabel="atoms", ylabel="gate λ", yscale="log")
-    axis.legend()
+def plot_gate(curve: GateCurve) -> Figure:
+    """A line for each master of `curve`, or a dot if all training structures had one size."""
+    figure, (panel,) = new_figure(1)
+    style = "-" if len(curve.sizes) > 1 else "o"
+    for master, values in enumerate(curve.gate.T):
+        panel.plot(curve.sizes, values, style, label=f"master {master}")
+    panel.set(xlabel="atoms", ylabel="gate λ", yscale="log")
+    panel.legend()
     return figure
 
 
-def plot_response(distances: np.ndarray, norms: np.ndarray, cutoff: float, layers: int) -> Figure:
-    figure, (axis,) = new_figure(1, width=5.5)
-    axis.plot(distances, norms.clip(min=NOISE), ".", markersize=2, alpha=0.4)
-    axis.axvline(cutoff, color="k", linestyle=":", label="cutoff")
-    if (reach := 2 * layers * cutoff) < distances.max(initial=0):
-        axis.axvline(reach, color="k", linestyle="--", label="farthest reach of the backbone's forces")
-    axis.set(xlabel="distance (Å)", ylabel="|∂F_i / ∂r_j| (eV/Å²)", yscale="log")
-    axis.legend()
-    return figure
+def _sketch(structure: Structure) -> _Sketch:
+    centred = structure.positions - structure.positions.mean(0)
+    principal_axes = np.linalg.eigh(centred.T @ centred).eigenvectors  # the shortest first
+    depth, y, x = (centred @ principal_axes).T
+
+    drawn_as = np.where(is_bead(structure.numbers), atomic_numbers["C"], structure.numbers)
+    radii = covalent_radii[drawn_as]
+    pairs = KDTree(centred).query_pairs(2 * BOND_STRETCH * radii.max(), output_type="ndarray")
+    first, second = pairs.T
+    distances = np.linalg.norm(centred[first] - centred[second], axis=1)
+    bonded = distances < BOND_STRETCH * (radii[first] + radii[second])
+    return _Sketch(x, y, radii, back_to_front=np.argsort(depth), bonds=pairs[bonded])
+
+
+def _strokes(ends: np.ndarray) -> np.ndarray:  # [bonds, 2] → [3 × bonds]
+    """One coordinate of all bonds as a single line, which is quick to draw. A NaN lifts the pen."""
+    return np.column_stack([ends, np.full(len(ends), np.nan)]).ravel()
