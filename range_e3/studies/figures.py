@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Mapping, Sequence
+from itertools import chain
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from range_e3.report.tables import printable
@@ -11,24 +12,41 @@ from range_e3.report.tables import printable
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-
-def draw_lines(axis: Axes, lines: Mapping[str, Mapping[float, Sequence[float]]], x: str, y: str) -> None:
-    """For each name, the seeds' values at each x: a line through their means, and a dot for each."""
-    for colour, (name, points) in enumerate(lines.items()):
-        measured = {at: values for at, values in sorted(points.items()) if values}
-        axis.plot(list(measured), list(map(statistics.fmean, measured.values())), "o-", color=f"C{colour}", label=name)
-        for at, values in measured.items():
-            axis.plot([at] * len(values), values, ".", color=f"C{colour}", alpha=0.5)
-    axis.set(xlabel=x, ylabel=y, xticks=sorted({at for points in lines.values() for at in points}))
+GROUP_WIDTH = 0.8  # of a group's bars together; the groups stand 1 apart
 
 
-def draw_bars(axis: Axes, bars: Mapping[str, Mapping[str, Sequence[float]]], y: str) -> None:
-    """For each name, the seeds' values in each group: a bar for their mean, and a dot for each."""
-    groups, width = list(dict.fromkeys(group for values in bars.values() for group in values)), 0.8 / len(bars)
+def draw_lines(
+    panel: Axes,
+    lines: Mapping[str, Mapping[float, Sequence[float]]],  # for each name and each x, the seeds' values
+    x_label: str,
+    y_label: str,
+) -> None:
+    """For each name, a line through the means, and a dot for each seed."""
+    for number, (name, by_x) in enumerate(lines.items()):
+        colour = f"C{number}"
+        measured = {x: values for x, values in sorted(by_x.items()) if values}
+        means = [fmean(values) for values in measured.values()]
+        panel.plot(list(measured), means, "o-", color=colour, label=name)
+        for x, values in measured.items():
+            panel.plot([x] * len(values), values, ".", color=colour, alpha=0.5)
+    every_x = set(chain.from_iterable(lines.values()))
+    panel.set(xlabel=x_label, ylabel=y_label, xticks=sorted(every_x))
+
+
+def draw_bars(
+    panel: Axes,
+    bars: Mapping[str, Mapping[str, Sequence[float]]],  # for each name and each group, the seeds' values
+    y_label: str,
+) -> None:
+    """In each group, a bar for each name's mean, and a dot for each seed."""
+    groups = list(dict.fromkeys(chain.from_iterable(bars.values())))
+    bar_width = GROUP_WIDTH / len(bars)
     for number, (name, by_group) in enumerate(bars.items()):
-        placed = {groups.index(group) - 0.4 + (number + 0.5) * width: v for group, v in by_group.items() if v}
-        axis.bar(list(placed), list(map(statistics.fmean, placed.values())), width, color=f"C{number}", label=name)
-        for at, values in placed.items():
-            axis.plot([at] * len(values), values, "k.", markersize=3)
-    axis.set_xticks(range(len(groups)), map(printable, groups), parse_math=False)
-    axis.set_ylabel(y)
+        offset = (number + 0.5) * bar_width - GROUP_WIDTH / 2  # of this name's bar from the middle of its group
+        measured = {groups.index(group) + offset: values for group, values in by_group.items() if values}
+        means = [fmean(values) for values in measured.values()]
+        panel.bar(list(measured), means, bar_width, color=f"C{number}", label=name)
+        for x, values in measured.items():
+            panel.plot([x] * len(values), values, "k.", markersize=3)
+    panel.set_xticks(range(len(groups)), map(printable, groups), parse_math=False)
+    panel.set_ylabel(y_label)

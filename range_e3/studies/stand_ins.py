@@ -21,24 +21,31 @@ from tqdm import tqdm
 KCAL_PER_MOL = units.kcal / units.mol
 TIME_STEP = 1.0 * units.fs
 FRICTION = 0.01 / units.fs  # strong, so that a start far from equilibrium cools within a few hundred steps
+POSITION_DECIMALS = 5  # of Å
+LABEL_DECIMALS = 6  # of eV and eV/Å
+LARGEST_RDKIT_SEED = 2**31 - 1
 
 Forces = Callable[[np.ndarray], np.ndarray]
+"""Positions [atoms, 3] in Å → forces [atoms, 3] in eV/Å."""
 
 
 def xtb(charge: int = 0, electronic_temperature: float = 300.0) -> TBLite:
+    """A silent GFN2-xTB calculator for a total `charge` in e, with Fermi smearing at `electronic_temperature` K."""
     return TBLite(method="GFN2-xTB", charge=charge, electronic_temperature=electronic_temperature, verbosity=0)
 
 
 def labelled(atoms: Atoms, calculator: TBLite) -> Atoms:
-    """A copy with energy and forces. Positions are rounded first, so the labels belong to what a file holds."""
-    atoms = Atoms(atoms.numbers, atoms.positions.round(5), info={**atoms.info, "labels": "GFN2-xTB"})
-    energy, forces = calculator.get_potential_energy(atoms), calculator.get_forces(atoms)
-    atoms.calc = SinglePointCalculator(atoms, energy=round(energy, 6), forces=forces.round(6))
-    return atoms
+    """A copy of `atoms` with the energy and forces of `calculator`."""
+    positions = atoms.positions.round(POSITION_DECIMALS)  # first, so that the labels belong to what a file holds
+    copy = Atoms(atoms.numbers, positions, info=atoms.info | {"labels": "GFN2-xTB"})
+    energy = round(calculator.get_potential_energy(copy), LABEL_DECIMALS)
+    forces = calculator.get_forces(copy).round(LABEL_DECIMALS)
+    copy.calc = SinglePointCalculator(copy, energy=energy, forces=forces)
+    return copy
 
 
 def label_neutral(structures: Sequence[Atoms]) -> list[Atoms]:
-    """Label uncharged structures, leaving out those whose SCF fails."""
+    """Label uncharged `structures`, leaving out those whose SCF fails."""
     converged = []
     for atoms in tqdm(structures, desc="labelling"):
         try:
@@ -49,18 +56,19 @@ def label_neutral(structures: Sequence[Atoms]) -> list[Atoms]:
 
 
 def embedded(molecule: Chem.Mol, generator: np.random.Generator) -> Atoms:
-    """A random ETKDG conformer of a molecule with explicit hydrogens."""
+    """A random ETKDG conformer of `molecule`, whose hydrogens must be explicit. `generator` seeds RDKit."""
     molecule = Chem.Mol(molecule)
     parameters: Any = rdDistGeom.ETKDGv3()  # RDKit's stubs give its fields the wrong types
-    parameters.randomSeed = int(generator.integers(1, 2**31 - 1))
+    parameters.randomSeed = int(generator.integers(1, LARGEST_RDKIT_SEED))
     parameters.useRandomCoords = True  # the default start often fails for long chains
     if rdDistGeom.EmbedMolecule(molecule, parameters) < 0:
         raise ValueError(f"RDKit found no conformer of {Chem.MolToSmiles(Chem.RemoveHs(molecule))}.")
-    return Atoms([atom.GetAtomicNum() for atom in molecule.GetAtoms()], molecule.GetConformer().GetPositions())
+    numbers = [atom.GetAtomicNum() for atom in molecule.GetAtoms()]
+    return Atoms(numbers, molecule.GetConformer().GetPositions())
 
 
 class MMFF:
-    """MMFF94 in eV and Å, for one molecule or several."""
+    """MMFF94 for RDKit's `molecule`, which may consist of several that interact."""
 
     def __init__(self, molecule: Chem.Mol) -> None:
         self.molecule = Chem.Mol(molecule)
@@ -72,46 +80,57 @@ class MMFF:
         )
 
     def energy(self, positions: np.ndarray) -> float:
+        """In eV, at `positions` [atoms, 3] in Å."""
         return KCAL_PER_MOL * self.field.CalcEnergy(positions.ravel().tolist())
 
     def forces(self, positions: np.ndarray) -> np.ndarray:
+        """[atoms, 3] in eV/Å, at `positions` [atoms, 3] in Å."""
         coordinates = positions.ravel().tolist()
         self.field.CalcEnergy(coordinates)  # RDKit caches distances, and only this call clears them
         return -KCAL_PER_MOL * np.reshape(self.field.CalcGrad(coordinates), (-1, 3))
 
 
 def langevin(atoms: Atoms, forces: Forces, temperature: float, generator: np.random.Generator) -> Iterator[np.ndarray]:
-    """The positions after each 1 fs step of BAOAB dynamics, without end. The temperature is in K."""
-    positions, masses = atoms.positions, atoms.get_masses()[:, None]
+    """The positions after each step of BAOAB dynamics from `atoms` at `temperature` K, without end.
+
+    This is the step of `range_e3.md.integrator` in NumPy, with the two half kicks of neighbouring steps merged.
+    """
+    positions = atoms.positions
+    masses = atoms.get_masses()[:, None]
     thermal_speed = np.sqrt(units.kB * temperature / masses)
     memory = np.exp(-FRICTION * TIME_STEP)
     velocities = thermal_speed * generator.normal(size=positions.shape)
     while True:
         kicked = velocities + TIME_STEP * forces(positions) / masses
-        velocities = memory * kicked + np.sqrt(1 - memory**2) * thermal_speed * generator.normal(size=positions.shape)
+        noise = generator.normal(size=positions.shape)
+        velocities = memory * kicked + np.sqrt(1 - memory**2) * thermal_speed * noise
         positions = positions + TIME_STEP * (kicked + velocities) / 2
         yield positions
 
 
 def shuffled_splits(count: int, valid: float, test: float, generator: np.random.Generator) -> list[str]:
-    """A split for each of `count` things, with the given fractions held out."""
+    """A split for each of `count` things, in random order. `valid` and `test` are the fractions held out."""
     held_out = ["valid"] * round(valid * count) + ["test"] * round(test * count)
-    return generator.permutation(["train"] * (count - len(held_out)) + held_out).tolist()
+    training = ["train"] * (count - len(held_out))
+    return generator.permutation(training + held_out).tolist()
 
 
 def positive(text: str) -> int:
+    """The type of a flag whose `text` is a count."""
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"found {text}, but a count must be at least 1")
     return int(text)
 
 
 def new_file(text: str) -> Path:
+    """The type of a flag whose `text` is a path that must not exist."""
     if Path(text).exists():
         raise argparse.ArgumentTypeError(f"{text} exists already. Delete it or name another file.")
     return Path(text)
 
 
 def stand_in_parser(description: str | None) -> argparse.ArgumentParser:
+    """With the flags that every generator has. `description` heads the help."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=new_file, required=True, help="the extended xyz file to create")
     parser.add_argument("--seed", type=int, default=0)
@@ -119,7 +138,7 @@ def stand_in_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def write(path: Path, structures: Sequence[Atoms], failed: int) -> None:
-    """Let the file appear whole, and print its counts."""
+    """Let `structures` appear whole at `path`, and print the size of each split and how many `failed` their SCF."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=".") as folder:
         draft = Path(folder) / path.name
