@@ -39,9 +39,10 @@ def test_loss_and_metrics_share_one_mask_for_each_label():
         assert float(root(squared_loss(mean_squares, config, energy_scale=2))) == pytest.approx((13 + 1 + 2) ** 0.5 / 2)
 
 
-def test_soap_is_adam_on_vectors():
-    gradients = torch.randn(30, 7, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    ours, theirs = (torch.zeros(7, dtype=torch.float64, requires_grad=True) for _ in range(2))
+@pytest.mark.parametrize("shape", [(), (7,)], ids=["scalar", "vector"])
+def test_soap_is_adam_on_scalars_and_vectors(shape):
+    gradients = torch.randn(30, *shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    ours, theirs = (torch.zeros(shape, dtype=torch.float64, requires_grad=True) for _ in range(2))
     optimizers = [Soap([ours], 0.1), torch.optim.Adam([theirs], 0.1, betas=(0.95, 0.99), eps=1e-10)]
     for gradient in gradients:
         ours.grad, theirs.grad = gradient.clone(), gradient.clone()

@@ -29,7 +29,7 @@ class Soap(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             members = group["params"]
-            shape = (1, *members[0].shape)[-2:]
+            shape = (1, 1, *members[0].shape)[-2:]
             gradient = torch.cat([member.grad.reshape(-1, *shape) for member in members])
             update = _direction(self.state[members[0]], gradient, matrix=members[0].ndim > 1)
             pieces = update.flatten().split([member.numel() for member in members])
