@@ -1,10 +1,11 @@
 """A trained mace-torch model, from the arrays that scripts/export_mace.py wrote."""
 
 import json
-from collections.abc import Mapping
-from itertools import count, takewhile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from math import isqrt
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import nn
 
 from backbones.activations import SILU_GAIN
 from backbones.kernels.formula import clebsch_gordan
-from backbones.layers.contraction import SymmetricContraction, product_values
+from backbones.layers.contraction import Product, SymmetricContraction, product_values
 from backbones.linear import ElementLinear, IrrepsLinear, Linear
 from data_lmdb import InputError, Structure, collate
 from range_e3.model.build import assemble
@@ -24,11 +25,44 @@ from range_e3.model.force_field import ForceField
 FORMAT_VERSION = 1
 # Against mace-torch's own results on the exported probe. A float32 model has its Bessel frequencies rounded.
 TOLERANCE = {"float64": 1e-6, "float32": 2e-5}
+ENERGY_ALLOWANCE = 1e-6  # of the total energy, whose rounding error may be large beside the forces
+POINTS_PER_PRODUCT = 4  # at which polynomials are compared; 1 would only just determine the change of basis
+
 Arrays = Mapping[str, np.ndarray]
+"""Under names such as layer0/radial/2. Their matrices include e3nn's normalisation, and go with a plain SiLU."""
 
 
-def import_mace(path: str | Path, dtype: str | None = None) -> tuple[ForceField, float]:
-    """The model, by default in the dtype that it had, and the relative error of its forces on the probe."""
+class Imported(NamedTuple):
+    """What `import_mace` returns."""
+
+    model: ForceField
+    force_error: float  # |F - F_mace| / |F_mace| on the exported probe structure
+
+
+def import_mace(path: str | Path, dtype: str | None = None) -> Imported:
+    """The model that was exported to `path`, in `dtype` or else the one that it had.
+
+    It is refused unless it gives mace-torch's own energy and forces on the probe.
+    """
+    arrays, facts = _read_export(path)
+    try:
+        model = _converted(arrays, facts)
+    except (LookupError, RuntimeError, ValueError) as error:
+        raise InputError(f"{path} does not have the standard MACE architecture ({error!r:.200}).") from None
+
+    force_error, energy_error = _probe_errors(model, arrays)
+    worst = max(force_error, energy_error)
+    if not worst < TOLERANCE[facts["dtype"]]:
+        raise InputError(
+            f"The import of {path} differs from mace-torch by {worst:.1g} of its forces, so that model has a part "
+            "that the standard architecture lacks, such as trained Bessel frequencies."
+        )
+    result = assemble(model.config, model.calibration, dtype or facts["dtype"])
+    result.load_state_dict(model.state_dict())
+    return Imported(result, force_error)
+
+
+def _read_export(path: str | Path) -> tuple[Arrays, dict[str, Any]]:
     try:
         with np.load(path, allow_pickle=False) as file:
             arrays = dict(file)
@@ -37,62 +71,74 @@ def import_mace(path: str | Path, dtype: str | None = None) -> tuple[ForceField,
         raise InputError(f"{path} is not an exported MACE. Run scripts/export_mace.py on the .model file.") from None
     if facts["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path} was exported for a newer range-e3. Upgrade to import it.")
-    try:
-        model = _converted(arrays, facts)
-    except (LookupError, RuntimeError, StopIteration, ValueError) as error:
-        raise InputError(f"{path} does not have the standard MACE architecture ({error!r:.200}).") from None
+    return arrays, facts
 
+
+def _probe_errors(model: ForceField, arrays: Arrays) -> tuple[float, float]:
+    """Of the forces and of the energy, each relative to the norm of mace-torch's forces."""
     probe = Structure(numbers=arrays["probe/numbers"], positions=arrays["probe/positions"])
-    energy, forces, _ = model(collate([probe]))
-    size = np.linalg.norm(arrays["probe/forces"])
-    error_in_forces = float(np.linalg.norm(forces.numpy() - arrays["probe/forces"]) / size)
-    worst = max(error_in_forces, abs(energy.item() - arrays["probe/energy"]) / (size + 1e-6 * abs(energy.item())))
-    if not worst < TOLERANCE[facts["dtype"]]:
-        raise InputError(
-            f"The import of {path} differs from mace-torch by {worst:.1g} of its forces, so that model has a part "
-            "that the standard architecture lacks, such as trained Bessel frequencies."
-        )
-    result = assemble(model.config, model.calibration, dtype or facts["dtype"])
-    result.load_state_dict(model.state_dict())
-    return result, error_in_forces
+    prediction = model(collate([probe]))
+    energy = prediction.energy.item()
+    force_norm = np.linalg.norm(arrays["probe/forces"])
+    force_error = np.linalg.norm(prediction.forces.numpy() - arrays["probe/forces"]) / force_norm
+    energy_error = abs(energy - arrays["probe/energy"]) / (force_norm + ENERGY_ALLOWANCE * abs(energy))
+    return float(force_error), float(energy_error)
 
 
 def _converted(arrays: Arrays, facts: dict[str, Any]) -> ForceField:
-    last, order = facts["layers"] - 1, np.argsort(facts["elements"])
-    radial = _series(arrays, "layer0/radial")
-    config = ModelConfig(
-        long_range="none",
-        channels=arrays["embedding/0"].shape[1],
-        hidden_degree=len(_series(arrays, "layer0/mix")) - 1,
-        edge_degree=len(_series(arrays, "layer0/after")) - 1,
-        correlation=len(_series(arrays, "layer0/U/0", start=1)),
-        radial_functions=len(radial[0]),
-        radial_widths=tuple(map(len, radial[1:])),
-        readout_channels=arrays[f"layer{last}/readout/0/0"].shape[1],
-        **{name: facts[name] for name in ("cutoff", "layers", "envelope_power", "first_residual")},
-    )
+    """In float64. Our elements ascend, and `order` holds the place of each among mace-torch's."""
+    order = np.argsort(facts["elements"])
     calibration = Calibration(
         elements=sorted(facts["elements"]),
         reference_energies=np.array(facts["reference_energies"])[order].tolist(),
         energy_scale=facts["energy_scale"],
         mean_neighbours=facts["mean_neighbours"],
     )
-    model = assemble(config, calibration, "float64", fused=False).requires_grad_(False)
+    model = assemble(_architecture(arrays, facts), calibration, "float64", fused=False).requires_grad_(False)
+
     backbone: Any = model.backbone
     _set(backbone.embedding.weight, arrays["embedding/0"][order, None] * len(order) ** 0.5)
     for number, (layer, readout) in enumerate(zip(backbone.layers, backbone.readouts, strict=True)):
-        own = {name.partition("/")[2]: array for name, array in arrays.items() if name.startswith(f"layer{number}/")}
+        own = _under(arrays, f"layer{number}")
         _set_interaction(layer.interaction, own)
         _set_contraction(layer.contraction, own, order)
-        _set_irreps(layer.linear, own, "mix")
-        skip: ElementLinear = layer.skip
-        _set_irreps(skip.linear, {name: np.concatenate(own[name][order]) for name in own if "skip" in name}, "skip")
-        _set_perceptron(readout, [own[f"readout/{n}/0"] for n in range(1 + (number == last))])
+        _set_irreps(layer.linear, _under(own, "mix"))
+        _set_skip(layer.skip, _under(own, "skip"), order)
+        _set_perceptron(readout, _series(own, "readout/{}/0"))
     return model
 
 
-def _series(arrays: Arrays, prefix: str, start: int = 0) -> list[np.ndarray]:
-    return [arrays[name] for name in takewhile(arrays.__contains__, (f"{prefix}/{n}" for n in count(start)))]
+def _architecture(arrays: Arrays, facts: dict[str, Any]) -> ModelConfig:
+    """What the facts do not say shows in the number and the shapes of the arrays."""
+    last = facts["layers"] - 1
+    radial = _series(arrays, "layer0/radial/{}")  # each [inputs, outputs]
+    return ModelConfig(
+        long_range="none",
+        channels=arrays["embedding/0"].shape[1],
+        hidden_degree=len(_series(arrays, "layer0/mix/{}")) - 1,
+        edge_degree=len(_series(arrays, "layer0/after/{}")) - 1,
+        correlation=len(_series(arrays, "layer0/U/0/{}", start=1)),
+        radial_functions=len(radial[0]),
+        radial_widths=tuple(map(len, radial[1:])),
+        readout_channels=arrays[f"layer{last}/readout/0/0"].shape[1],
+        **{name: facts[name] for name in ("cutoff", "layers", "envelope_power", "first_residual")},
+    )
+
+
+def _under(arrays: Arrays, folder: str) -> Arrays:
+    """The arrays whose names begin with `folder`, under the rest of their names."""
+    prefix = f"{folder}/"
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
+def _series(arrays: Arrays, pattern: str, start: int = 0) -> list[np.ndarray]:
+    """The arrays whose names are `pattern` with consecutive numbers in it."""
+    found = []
+    number = start
+    while pattern.format(number) in arrays:
+        found.append(arrays[pattern.format(number)])
+        number += 1
+    return found
 
 
 def _set(weight: torch.Tensor, values: np.ndarray) -> None:
@@ -101,46 +147,80 @@ def _set(weight: torch.Tensor, values: np.ndarray) -> None:
     weight.copy_(torch.from_numpy(np.ascontiguousarray(values)))
 
 
-def _set_irreps(module: IrrepsLinear, arrays: Arrays, name: str) -> None:
+def _set_irreps(module: IrrepsLinear, by_degree: Arrays) -> None:
     for irrep, linear in zip(module.irreps, module.maps.values(), strict=True):
         assert isinstance(linear, Linear)
-        _set(linear.weight, arrays[f"{name}/{irrep.l}"] / linear.scale)
+        _set(linear.weight, by_degree[str(irrep.l)] / linear.scale)
 
 
-def _set_perceptron(network: nn.Sequential, matrices: list[np.ndarray]) -> None:
+def _set_skip(skip: ElementLinear, by_degree: Arrays, order: np.ndarray) -> None:
+    """mace-torch has a matrix for each element. We stack them into one, [elements × inputs, outputs]."""
+    stacked = {degree: np.concatenate(matrices[order]) for degree, matrices in by_degree.items()}
+    _set_irreps(skip.linear, stacked)
+
+
+def _set_perceptron(network: nn.Sequential, matrices: Sequence[np.ndarray]) -> None:
     linears = [module for module in network if isinstance(module, Linear)]
-    for number, (linear, matrix) in enumerate(zip(linears, matrices, strict=True)):
-        _set(linear.weight, matrix / linear.scale / (SILU_GAIN if number else 1))
+    gain = 1.0  # of our activation before a layer; the first has none
+    for linear, matrix in zip(linears, matrices, strict=True):
+        _set(linear.weight, matrix / linear.scale / gain)
+        gain = SILU_GAIN
 
 
 def _set_interaction(interaction: Any, arrays: Arrays) -> None:
-    """mace-torch orders its paths by their target, and its e3nn may give a coupling another sign."""
-    couplings, (*hidden, output) = _series(arrays, "path"), _series(arrays, "radial")
-    degrees = [tuple(size // 2 for size in coupling.shape) for coupling in couplings]
-    columns = np.split(output, len(couplings), axis=1)
-    ours = [(source.l, l, target.l) for source, l, target in interaction.convolution.paths]
-    reordered = []
-    for path in ours:
-        number, own = next(n for n, theirs in enumerate(degrees) if theirs == path), clebsch_gordan(*path)
-        reordered.append(columns[number] * np.vdot(couplings[number], own) / np.vdot(own, own))
-    _set_perceptron(interaction.radial, [*hidden, np.concatenate(reordered, axis=1)])
-    _set_irreps(interaction.before, arrays, "before")
-    _set_irreps(interaction.after, arrays, "after")
+    *hidden, output = _series(arrays, "radial/{}")
+    output = _in_our_paths(output, _series(arrays, "path/{}"), interaction.convolution.paths)
+    _set_perceptron(interaction.radial, [*hidden, output])
+    _set_irreps(interaction.before, _under(arrays, "before"))
+    _set_irreps(interaction.after, _under(arrays, "after"))
+
+
+def _in_our_paths(
+    radial_output: np.ndarray,  # [inputs, their paths × channels]
+    couplings: Sequence[np.ndarray],  # of their paths, each [2 l_source + 1, 2 l_edge + 1, 2 l_target + 1]
+    our_paths: Sequence[Any],
+) -> np.ndarray:  # [inputs, our paths × channels]
+    """mace-torch orders its paths by their target, and its e3nn may give a coupling another sign or scale."""
+    their_columns = np.split(radial_output, len(couplings), axis=1)
+    their_shapes = [coupling.shape for coupling in couplings]
+    columns = []
+    for source, edge_degree, target in our_paths:
+        ours = clebsch_gordan(source.l, edge_degree, target.l)
+        path = their_shapes.index(ours.shape)
+        columns.append(their_columns[path] * np.vdot(couplings[path], ours) / np.vdot(ours, ours))
+    return np.concatenate(columns, axis=1)
 
 
 def _set_contraction(contraction: SymmetricContraction, arrays: Arrays, order: np.ndarray) -> None:
-    """Each of mace-torch's polynomials is a sum of our independent ones, which their values at random points give."""
-    weights = np.zeros(contraction.weight.shape)
-    for degree, factors in {(product.degree, len(product.factors)) for product in contraction.products}:
-        numbers = [n for n, p in enumerate(contraction.products) if (p.degree, len(p.factors)) == (degree, factors)]
-        U = arrays[f"U/{degree}/{factors}"]
-        U = U.reshape(2 * degree + 1, *U.shape[-1 - factors :])  # [component, basis, ..., polynomial]
-        points = np.random.default_rng(0).normal(size=(U.shape[1], 4 * len(numbers)))
-        theirs = np.einsum("m...ak,an->m...nk", U, points, optimize=True)
-        for _ in range(factors - 1):
-            theirs = np.einsum("m...ank,an->m...nk", theirs, points)
-        basis = np.split(points, np.arange(1, round(len(points) ** 0.5)) ** 2)
-        ours = np.stack([product_values(contraction.products[n], basis).ravel() for n in numbers], axis=1)
-        change = np.linalg.lstsq(ours, theirs.reshape(len(ours), -1))[0]
-        weights[:, numbers] = change @ arrays[f"contraction/{degree}/{factors}"][order]
+    """Products of one degree and one number of factors span the same polynomials here and in mace-torch."""
+    places = defaultdict(list)
+    for place, product in enumerate(contraction.products):
+        places[product.degree, len(product.factors)].append(place)
+
+    weights = np.zeros(contraction.weight.shape)  # [elements, products, channels]
+    for (degree, factors), alike in places.items():
+        products = [contraction.products[place] for place in alike]
+        change = _change_of_basis(arrays[f"U/{degree}/{factors}"], products)
+        weights[:, alike] = change @ arrays[f"contraction/{degree}/{factors}"][order]
     _set(contraction.weight, weights)
+
+
+def _change_of_basis(U: np.ndarray, products: Sequence[Product]) -> np.ndarray:  # [products, their polynomials]
+    """C in Q_k = Σ_p P_p C_pk, for our `products` P and mace-torch's polynomials Q.
+
+    Of an atom's basis A, those are Q_mk(A) = Σ U_ma...bk A_a ... A_b. Their values at random A determine C.
+    """
+    degree = products[0].degree
+    factors = len(products[0].factors)
+    U = U.reshape(2 * degree + 1, *U.shape[-1 - factors :])  # mace-torch leaves out the first axis at degree 0
+    basis_size = U.shape[1]  # (edge_degree + 1)²
+    points = np.random.default_rng(0).normal(size=(basis_size, POINTS_PER_PRODUCT * len(products)))
+
+    theirs = np.einsum("m...ak,an->m...nk", U, points, optimize=True)
+    for _ in range(factors - 1):
+        theirs = np.einsum("m...ank,an->m...nk", theirs, points)
+
+    by_degree = [points[l**2 : (l + 1) ** 2] for l in range(isqrt(basis_size))]
+    ours = np.stack([product_values(product, by_degree).ravel() for product in products], axis=1)
+    change, *_ = np.linalg.lstsq(ours, theirs.reshape(len(ours), -1))
+    return change
