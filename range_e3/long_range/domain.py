@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,20 +14,51 @@ from data_lmdb.neighbours.shapes import Shape, shape_of
 REACH_PER_GAP = 3.0  # fragments then share all of their masters up to twice the largest gap in training
 CELL_MARGIN = 1.2  # a barostat stays within this factor in length, and a supercell does not
 NEARLY_ALL = 0.99  # a few broken molecules teach a model nothing about several
-KINDS = ("a molecule", "a wire", "a slab", "bulk")  # by the number of directions in which the atoms go on for ever
+KIND_NAMES = ("a molecule", "a wire", "a slab", "bulk")  # by the number of endless directions
 USE_THE_DEFAULT = "Train on such structures, or use the default masters, which depend on the geometry alone."
+
+
+class Kind(NamedTuple):
+    """A molecule in a box is (3, 0), a slab with vacuum (3, 2) or (2, 2), and bulk (3, 3)."""
+
+    periodic: int  # directions, as the pbc flags have it
+    endless: int  # directions in which the atoms go on for ever
+
+    @classmethod
+    def of(cls, shape: Shape) -> "Kind":
+        """Of a structure with this `shape`."""
+        return cls(shape.periodic_directions, shape.endless_directions)
+
+    def describe(self) -> str:
+        """For a message."""
+        count = "no" if self.periodic == 0 else self.periodic
+        noun = "direction" if self.periodic == 1 else "directions"
+        return f"{KIND_NAMES[self.endless]} with {count} periodic {noun}"
+
+
+class Span(NamedTuple):
+    """The range of a length in the training data, Å."""
+
+    shortest: float
+    longest: float
+
+    def nearly_holds(self, length: float) -> bool:
+        """Whether `length` is within `CELL_MARGIN` of it."""
+        return self.shortest / CELL_MARGIN <= length <= self.longest * CELL_MARGIN
 
 
 @dataclass(frozen=True, kw_only=True)
 class Domain:
-    kinds: Sequence[tuple[int, int]]
-    """Each pair of a number of periodic directions and a number of endless directions that occurs."""
+    """What the training structures were like. A block calls the checks that its design needs."""
+
+    kinds: Sequence[Kind]
+    """Each that occurs."""
     largest_gap: float
     """Between the fragments of one structure, Å; zero if every structure is connected."""
-    cell_lengths: Sequence[tuple[float, float] | None]
-    """The shortest and the longest of each periodic cell vector, Å."""
-    cell_sizes: tuple[float, float] | None
-    """The same for the size of a cell: the cube root of its volume, or the root of a slab's area."""
+    cell_lengths: Sequence[Span | None]
+    """Of each of the three cell vectors; None for one that is never periodic."""
+    cell_sizes: Span | None
+    """Of the size of a cell: the cube root of its volume, or the root of a slab's area."""
     single_molecules: bool
     """Whether nearly every structure is one covalently bonded molecule."""
     endless_fragments: bool
@@ -35,70 +66,85 @@ class Domain:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Domain":
+        """The inverse of `dataclasses.asdict`, after JSON has turned the tuples in `values` into lists."""
         return cls(
-            kinds=tuple(map(tuple, values["kinds"])),
+            kinds=tuple(Kind(*kind) for kind in values["kinds"]),
             largest_gap=values["largest_gap"],
-            cell_lengths=tuple(span and tuple(span) for span in values["cell_lengths"]),
-            cell_sizes=values["cell_sizes"] and tuple(values["cell_sizes"]),
+            cell_lengths=tuple(_span_from_json(span) for span in values["cell_lengths"]),
+            cell_sizes=_span_from_json(values["cell_sizes"]),
             single_molecules=values["single_molecules"],
             endless_fragments=values["endless_fragments"],
         )
 
     def reach(self, cutoff: float) -> float:
-        """The default reach of the masters, Å."""
+        """The default reach of the masters of a model with this `cutoff`, both in Å."""
         return max(USUAL_REACH * cutoff, round(REACH_PER_GAP * self.largest_gap, 1))
 
     def check_shapes(self, batch: Batch, cutoff: float) -> None:
-        """For a block that couples a whole structure, and so sees its pbc flags and never lets go of a fragment."""
+        """Refuse a structure in `batch` of an unseen kind, or whose fragments at `cutoff` (Å) are too far apart.
+
+        This is for a block that couples a whole structure, and so sees its pbc flags and never lets go of a fragment.
+        """
         for structure in batch.structures():
-            if len(structure.numbers) == 1 and not structure.pbc.any():
-                continue  # an isolated atom, which has nothing to couple to
+            is_isolated_atom = len(structure.numbers) == 1 and not structure.pbc.any()
+            if is_isolated_atom:
+                continue  # it has nothing to couple to
             shape = shape_of(structure, cutoff)
-            if _kind(shape) not in self.kinds:
-                seen = "; ".join(map(_describe, self.kinds))
+            kind = Kind.of(shape)
+            if kind not in self.kinds:
+                seen = "; ".join(known.describe() for known in self.kinds)
                 raise InputError(
-                    f"it is {_describe(_kind(shape))}. This model's long-range block depends on the pbc flags, and "
+                    f"it is {kind.describe()}. This model's long-range block depends on the pbc flags, and "
                     f"has seen only: {seen}. If the flags or the vacuum are not meant, set them as in training. "
                     f"{USE_THE_DEFAULT}"
                 )
             if shape.gap > self.reach(cutoff):
-                seen = f"gaps up to {self.largest_gap:.1f} Å" if self.largest_gap else "connected structures"
+                seen = f"gaps up to {self.largest_gap:.1f} Å" if self.largest_gap > 0 else "connected structures"
                 raise InputError(
                     f"it has fragments {shape.gap:.1f} Å apart. This model's long-range block does not fade with "
                     f"distance, and has seen only {seen}. Evaluate the fragments one by one. {USE_THE_DEFAULT}"
                 )
 
     def check_cell_sizes(self, batch: Batch) -> None:
+        """Refuse a cell in `batch` that is larger or smaller than those of training."""
         for structure in batch.structures():
             if structure.pbc.any():
                 _require_near("the size of its cell", _cell_size(structure), self.cell_sizes)
 
     def check_cell_lengths(self, batch: Batch) -> None:
+        """Refuse a periodic cell vector in `batch` that is longer or shorter than it was in training."""
         for structure in batch.structures():
-            for axis in np.flatnonzero(structure.pbc).tolist():
-                length = float(np.linalg.norm(structure.cell[axis]))
+            for axis, length in _periodic_lengths(structure).items():
                 _require_near(f"its cell vector {'abc'[axis]}", length, self.cell_lengths[axis])
 
     def check_images(self, batch: Batch, fragments: Fragments) -> None:
-        """For a position encoding with a long reach, which sees images across a box that looks empty."""
-        winds = fragments.links is not None and bool(fragments.link_windings().any())
-        if self.endless_fragments or (fragments.endless is None and not winds):
+        """Refuse `batch` if its `fragments` reach their own images, in a cell smaller than any of training.
+
+        This is for a position encoding with a long reach, which sees images across a box that looks empty.
+        """
+        joins_an_image = fragments.endless is not None
+        links_to_an_image = fragments.links is not None and bool(fragments.link_windings().any())
+        if self.endless_fragments or not (joins_an_image or links_to_an_image):
             return
         sizes = [_cell_size(structure) for structure in batch.structures() if structure.pbc.any()]
-        if self.cell_sizes is None or min(sizes) < self.cell_sizes[0] / CELL_MARGIN:
+        if self.cell_sizes is None or min(sizes) < self.cell_sizes.shortest / CELL_MARGIN:
             raise InputError(
                 f"its periodic images lie within the masters' reach of {fragments.reach:g} Å, and this model has seen "
                 "none so near. Switch periodicity off, enlarge the box, or train on such cells."
             )
 
     def check_endless_fragments(self, fragments: Fragments) -> None:
-        """For masters with a position encoding. It fades smoothly as a fragment joins its own image, if it is alone."""
+        """If training had no endless fragment, warn of one in `fragments`, and refuse one linked to a finite one.
+
+        This is for a position encoding, which fades smoothly as a fragment joins its own image only if it is alone.
+        """
         if self.endless_fragments or fragments.endless is None:
             return
         advice = "Train on periodic structures too, or with model.encoding false."
         if fragments.links is not None:
-            endless, links = fragments.endless[fragments.of_atom], fragments.links.pairs
-            if (endless[links.first] != endless[links.second]).any():
+            in_endless = fragments.endless[fragments.of_atom]  # [atoms]
+            links = fragments.links.pairs
+            if (in_endless[links.first] != in_endless[links.second]).any():
                 raise InputError(
                     "it has a molecule beside a wire, a slab or bulk. This model has seen only finite molecules, "
                     f"and its masters place each atom by a centroid. {advice}"
@@ -108,77 +154,98 @@ class Domain:
         )
 
 
+NOTHING_SEEN = Domain(
+    kinds=(),
+    largest_gap=0,
+    cell_lengths=(None, None, None),
+    cell_sizes=None,
+    single_molecules=True,
+    endless_fragments=False,
+)
+
+
 class DomainSurvey:
-    """Gathers a domain, one structure at a time."""
+    """Gathers the domain of a model with this `cutoff` (Å), one structure at a time.
+
+    `start` is the domain of a model that is trained further, which the new structures widen.
+    """
 
     def __init__(self, cutoff: float, start: Domain | None = None) -> None:
-        self.cutoff, self.structures, self.molecules = cutoff, 0, 0
-        self.start = start or Domain(
-            kinds=(),
-            largest_gap=0,
-            cell_lengths=[None] * 3,
-            cell_sizes=None,
-            single_molecules=True,
-            endless_fragments=False,
-        )
-        self.kinds, self.largest_gap = set(self.start.kinds), self.start.largest_gap
-        self.cell_lengths, self.cell_sizes = list(self.start.cell_lengths), self.start.cell_sizes
+        self.cutoff = cutoff
+        self.start = start or NOTHING_SEEN
+        self.structures = 0
+        self.single_molecules = 0
+        self.kinds = set(self.start.kinds)
+        self.largest_gap = self.start.largest_gap
+        self.cell_lengths = list(self.start.cell_lengths)
+        self.cell_sizes = self.start.cell_sizes
 
     def add(self, structure: Structure) -> None:
+        """Widen the domain to hold `structure`."""
         shape = shape_of(structure, self.cutoff)
-        self.kinds.add(_kind(shape))
         self.structures += 1
-        self.molecules += 1 if shape.is_one_molecule else 0
+        if shape.is_one_molecule:
+            self.single_molecules += 1
+        self.kinds.add(Kind.of(shape))
         self.largest_gap = max(self.largest_gap, shape.gap)
         if structure.pbc.any():
             self.cell_sizes = _widened(self.cell_sizes, _cell_size(structure))
-            for axis in np.flatnonzero(structure.pbc):
-                self.cell_lengths[axis] = _widened(self.cell_lengths[axis], float(np.linalg.norm(structure.cell[axis])))
+            for axis, length in _periodic_lengths(structure).items():
+                self.cell_lengths[axis] = _widened(self.cell_lengths[axis], length)
 
     def domain(self, structures: Iterable[Structure]) -> Domain:
         """`structures` are those that were added. They are read again if a long reach could join periodic images."""
+        nearly_all_single = self.single_molecules >= NEARLY_ALL * self.structures
+        endless_at_cutoff = any(kind.endless > 0 for kind in self.kinds)
         domain = Domain(
             kinds=tuple(sorted(self.kinds)),
             largest_gap=self.largest_gap,
             cell_lengths=tuple(self.cell_lengths),
             cell_sizes=self.cell_sizes,
-            single_molecules=self.start.single_molecules and self.molecules >= NEARLY_ALL * self.structures,
-            endless_fragments=self.start.endless_fragments or any(endless for _, endless in self.kinds),
+            single_molecules=self.start.single_molecules and nearly_all_single,
+            endless_fragments=self.start.endless_fragments or endless_at_cutoff,
         )
-        if domain.endless_fragments or not self.largest_gap or self.cell_sizes is None:
+        reach_may_join_images = self.largest_gap > 0 and self.cell_sizes is not None
+        if domain.endless_fragments or not reach_may_join_images:
             return domain
         reach = domain.reach(self.cutoff)
-        return replace(domain, endless_fragments=any(_is_endless(each, self.cutoff, reach) for each in structures))
+        endless_at_reach = any(_has_endless_fragment(structure, self.cutoff, reach) for structure in structures)
+        return replace(domain, endless_fragments=endless_at_reach)
 
 
-def _is_endless(structure: Structure, cutoff: float, reach: float) -> bool:
-    fragments = find_pairs(collate([structure]), cutoff, reach=reach).fragments if structure.pbc.any() else None
+def _has_endless_fragment(structure: Structure, cutoff: float, reach: float) -> bool:
+    if not structure.pbc.any():
+        return False
+    fragments = find_pairs(collate([structure]), cutoff, reach=reach).fragments
     return fragments is not None and fragments.endless is not None
 
 
-def _kind(shape: Shape) -> tuple[int, int]:
-    return shape.periodic_directions, shape.endless_directions
-
-
-def _describe(kind: tuple[int, int]) -> str:
-    periodic, endless = kind
-    return f"{KINDS[endless]} with {periodic or 'no'} periodic direction{'' if periodic == 1 else 's'}"
-
-
 def _cell_size(structure: Structure) -> float:
+    """det(A Aᵀ)^(1 / 2n) in Å, for the n periodic cell vectors A."""
     vectors = structure.cell[structure.pbc]
     return float(np.linalg.det(vectors @ vectors.T) ** (0.5 / len(vectors)))
 
 
-def _widened(span: tuple[float, float] | None, value: float) -> tuple[float, float]:
-    low, high = span or (value, value)
-    return min(low, value), max(high, value)
+def _periodic_lengths(structure: Structure) -> dict[int, float]:
+    """Of each periodic cell vector in Å, by its axis."""
+    axes = np.flatnonzero(structure.pbc).tolist()
+    return {axis: float(np.linalg.norm(structure.cell[axis])) for axis in axes}
 
 
-def _require_near(what: str, value: float, span: tuple[float, float] | None) -> None:
-    if span is None or not span[0] / CELL_MARGIN <= value <= span[1] * CELL_MARGIN:
-        seen = "none" if span is None else f"{span[0]:.1f} to {span[1]:.1f} Å only"
+def _span_from_json(stored: Sequence[float] | None) -> Span | None:
+    return None if stored is None else Span(*stored)
+
+
+def _widened(span: Span | None, length: float) -> Span:
+    if span is None:
+        return Span(length, length)
+    return Span(min(span.shortest, length), max(span.longest, length))
+
+
+def _require_near(what: str, length: float, span: Span | None) -> None:
+    if span is None or not span.nearly_holds(length):
+        seen = "none" if span is None else f"{span.shortest:.1f} to {span.longest:.1f} Å only"
         raise InputError(
-            f"{what} is {value:.1f} Å. This model's long-range block depends on the cell, and has seen {seen}. "
+            f"{what} is {length:.1f} Å. This model's long-range block depends on the cell, and has seen {seen}. "
             f"{USE_THE_DEFAULT}"
         )
