@@ -36,6 +36,7 @@ setup(
     extras_require={
         "cluster": ["torch-cluster>=1.6.3"],
         "tensorboard": ["tensorboard>=2.17"],
+        "testing": ["pytest>=8"],
         "xtb": ["rdkit>=2024.3", "tblite>=0.4"],
         "triton": ["triton>=3.6"],
         "dev": [

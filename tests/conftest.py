@@ -9,10 +9,12 @@ import torch
 if not torch.cuda.is_available():  # Triton reads this when it is first imported, which e3nn causes
     os.environ["TRITON_INTERPRET"] = "1"
 
+from small_models import small  # noqa: E402
 from tiny_runs import data, recipe, train, trained  # noqa: E402, F401 (fixtures)
 
 import range_e3  # noqa: E402
 from range_e3.cli import main  # noqa: E402
+from range_e3.testing import perturb  # noqa: E402
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -31,14 +33,8 @@ def build():
     """A small float64 model whose weights are perturbed, so that no block is idle."""
 
     def build(elements=(1, 6, 8), dtype="float64", **options):
-        small = {"cutoff": 3.0, "channels": 4, "layers": 2, "edge_degree": 2, "radial_widths": (8,)}
-        small |= {"masters": 2, "heads": 2, "master_channels": 8, "tensor_channels": 4}
-        model = range_e3.build_model(elements, dtype=dtype, **small | options)
-        generator = torch.Generator().manual_seed(1)
-        with torch.no_grad():
-            for name, weight in model.named_parameters():
-                noise = torch.randn(weight.shape, generator=generator, dtype=torch.float64)
-                weight += (0.05 if "gate.p" in name else 0.5) * noise.to(weight.dtype)
+        model = range_e3.build_model(elements, dtype=dtype, **small(**options))
+        perturb(model)
         return model
 
     return build

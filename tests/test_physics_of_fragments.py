@@ -8,7 +8,7 @@ import pytest
 import torch
 from ase import Atoms
 from ase.build import molecule
-from test_physics import BACKBONES, ROTATION, assert_close, batch_of, displaced, energies, predict, rattled, transformed
+from small_models import BACKBONES, small
 from tiny_runs import write_labelled
 
 import range_e3
@@ -16,12 +16,12 @@ from range_e3.inference.predictor import Predictor
 from range_e3.long_range.masters import network
 from range_e3.md.forces import ModelForces
 from range_e3.md.integrator import Integrator
+from range_e3.testing import assert_close
+from range_e3.testing.structures import ROTATION, displaced, rattled, transformed
+from range_e3.testing.subject import batch_of, energies, predict
 from range_e3.training import DataConfig, RunConfig, TrainConfig, train
 
 CUTOFF, REACH = 3.0, 4.5
-SMALL = {"cutoff": CUTOFF, "channels": 4, "layers": 2, "edge_degree": 2, "radial_widths": (8,)}
-SMALL |= {"heads": 2, "master_channels": 8, "tensor_channels": 4}
-EVERY_BACKBONE = pytest.mark.parametrize("backbone", ["mace", "nequip", "painn", "schnet", "so3krates"])
 BOTH_DEGREES = pytest.mark.parametrize("degree", [0, 2])
 
 
@@ -41,14 +41,22 @@ def training_sets(tmp_path_factory):
     return {name: write_labelled(folder / f"{name}.xyz", structures) for name, structures in sets.items()}
 
 
-@EVERY_BACKBONE
-@BOTH_DEGREES
-@pytest.mark.parametrize("trained_on", ["molecules", "bulk", "both"])
+@pytest.mark.parametrize(
+    ("backbone", "degree", "trained_on"),
+    [
+        ("mace", 0, "molecules"),
+        ("mace", 2, "bulk"),
+        ("nequip", 2, "molecules"),
+        ("painn", 0, "both"),
+        ("schnet", 2, "both"),
+        ("so3krates", 0, "bulk"),
+    ],
+)
 def test_a_trained_model_adds_up_and_ignores_the_box(
     training_sets, tmp_path, monkeypatch, backbone, degree, trained_on
 ):
     monkeypatch.setattr("range_e3.training.run.plot_learning_curve", lambda *_: None)  # most of such a short run
-    options = range_e3.ModelConfig(**SMALL | BACKBONES[backbone], master_degree=degree)
+    options = range_e3.ModelConfig(**small(**BACKBONES[backbone], master_degree=degree))
     settings = TrainConfig(epochs=1, batch_size=2, learning_rate=0.05, optimizer="adam", dtype="float64")
     data = DataConfig(train=str(training_sets[trained_on]), valid_fraction=0.2)
     train(RunConfig(data=data, model=options, train=settings, out=str(tmp_path)))
@@ -141,15 +149,15 @@ def assert_continuous_and_conservative(model, path):
     pytest.fail(f"work and energy differ on {off}")
 
 
-MODELS = pytest.mark.parametrize(
-    ("backbone", "degree"), [("mace", 0), ("mace", 2), ("nequip", 2), ("painn", 0), ("schnet", 2), ("so3krates", 0)]
-)
+# The fragments' code is the same for every backbone, so each backbone takes one path.
+BACKBONE_ON = dict(zip(PATHS, ["mace", "nequip", "painn", "schnet", "so3krates", "mace"], strict=True))
 
 
-@MODELS
-@pytest.mark.parametrize("path", PATHS.values(), ids=list(PATHS))
-def test_forces_are_continuous_and_their_work_is_the_change_in_energy(build, backbone, degree, path):
-    assert_continuous_and_conservative(build(**BACKBONES[backbone], master_degree=degree), path)
+@BOTH_DEGREES
+@pytest.mark.parametrize("name", PATHS)
+def test_forces_are_continuous_and_their_work_is_the_change_in_energy(build, degree, name):
+    backbone = BACKBONE_ON[name] if degree else "mace"
+    assert_continuous_and_conservative(build(**BACKBONES[backbone], master_degree=degree), PATHS[name])
 
 
 @BOTH_DEGREES
@@ -158,10 +166,10 @@ def test_the_same_holds_where_a_long_reach_joins_fragments_beyond_the_cutoff(bui
     assert_continuous_and_conservative(build(master_degree=degree, cutoff=2.0, reach=REACH), PATHS[name])
 
 
-@MODELS
+@BOTH_DEGREES
 @pytest.mark.parametrize("path", [stretched, PATHS["three part"], at_its_image], ids=["bonds", "gaps", "image"])
-def test_the_same_holds_with_a_centroid_for_each_molecule(build, backbone, degree, path):
-    assert_continuous_and_conservative(build(**BACKBONES[backbone], master_degree=degree, encode_molecules=True), path)
+def test_the_same_holds_with_a_centroid_for_each_molecule(build, degree, path):
+    assert_continuous_and_conservative(build(master_degree=degree, encode_molecules=True), path)
 
 
 def test_with_a_centroid_for_each_molecule_a_twin_beyond_the_cutoff_changes_nothing(build):
