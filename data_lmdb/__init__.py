@@ -1,35 +1,39 @@
 """From data files to batches: readers, LMDB shards, splits and neighbour lists, all in eV and Å."""
 
 from data_lmdb.batch import Batch, Fragments, Links, Pairs, collate
-from data_lmdb.dataset import Dataset
+from data_lmdb.catalogue.named_sets import NAMED_SETS
 from data_lmdb.errors import InputError, require_new_folder
-from data_lmdb.fingerprints import fingerprint
-from data_lmdb.loading import load_batches
-from data_lmdb.marks import marked_sets
-from data_lmdb.named_sets import NAMED_SETS
+from data_lmdb.labels import LABELS, Label
+from data_lmdb.loading.batches import load_batches
+from data_lmdb.loading.opening import open_data
+from data_lmdb.loading.planning import plan_batches
 from data_lmdb.neighbours.search import check_neighbours, find_pairs
-from data_lmdb.opening import open_data
-from data_lmdb.options import ReadOptions
-from data_lmdb.planning import plan_batches, sizes_of
+from data_lmdb.options import ReadOptions, adjust
 from data_lmdb.readers import read_structures
-from data_lmdb.splits import load_indices, random_split, select, split_by
+from data_lmdb.splits.choosing import load_indices, random_split, select, split_by
+from data_lmdb.splits.marks import marked_sets
+from data_lmdb.store.dataset import Dataset
+from data_lmdb.store.sets import StructureSet, Subset, fingerprint, reading_of, sizes_of, summarize
+from data_lmdb.store.summary import Summary
+from data_lmdb.store.writing import prepare, write_shards
 from data_lmdb.structure import Structure
-from data_lmdb.summary import Summary, summarize
-from data_lmdb.views import Subset
-from data_lmdb.writing import prepare, write_shards
 
 __all__ = [
+    "LABELS",
     "NAMED_SETS",
     "Batch",
     "Dataset",
     "Fragments",
     "InputError",
+    "Label",
     "Links",
     "Pairs",
     "ReadOptions",
     "Structure",
+    "StructureSet",
     "Subset",
     "Summary",
+    "adjust",
     "check_neighbours",
     "collate",
     "find_pairs",
@@ -42,6 +46,7 @@ __all__ = [
     "prepare",
     "random_split",
     "read_structures",
+    "reading_of",
     "require_new_folder",
     "select",
     "sizes_of",

@@ -1,6 +1,6 @@
 """Several structures as one set of tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -9,26 +9,31 @@ import torch
 from torch import Tensor
 
 from data_lmdb.errors import InputError
-from data_lmdb.structure import Structure
+from data_lmdb.labels import LABELS, Label, stated_weights
+from data_lmdb.structure import Metadata, Structure
 
 
 class _Tensors:
-    """A dataclass of tensors, plain values and more such dataclasses."""
+    """A dataclass of tensors, dicts of tensors, plain values and more such dataclasses."""
 
     def map(self, function: Callable[[Any], Any]) -> Self:
         """Apply a function to every tensor or array, the nested ones too."""
 
         def mapped(value: Any) -> Any:
-            if isinstance(value, _Tensors):
-                return value.map(function)
-            return function(value) if isinstance(value, Tensor | np.ndarray) else value
+            if isinstance(value, (Tensor, np.ndarray)):
+                return function(value)
+            if isinstance(value, dict):
+                return {name: function(tensor) for name, tensor in value.items()}
+            return value.map(function) if isinstance(value, _Tensors) else value
 
         return type(self)(**{name: mapped(value) for name, value in vars(self).items()})
 
     def to(self, device: torch.device | str) -> Self:
+        """The same with every tensor on this device."""
         return self.map(lambda tensor: tensor.to(device))
 
     def tensors(self) -> list[Tensor]:
+        """Every tensor, the nested ones too, in a fixed order."""
         return [value for value in self._leaves() if isinstance(value, Tensor)]
 
     def layout(self) -> tuple:
@@ -113,7 +118,11 @@ class Fragments(_Tensors):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Batch(_Tensors):
-    """Real numbers are float64. An absent label is zero, and false in its mask."""
+    """Structures whose atoms are laid end to end. Real numbers are float64, in eV and Å.
+
+    `labels`, `has` and `weights` have the same keys: energy, forces, stress, and any other label that some structure
+    of the batch has.
+    """
 
     numbers: Tensor  # [atoms]
     positions: Tensor  # [atoms, 3]
@@ -123,16 +132,49 @@ class Batch(_Tensors):
     pbc: Tensor  # [structures, 3]
     charge: Tensor  # [structures]
     spin: Tensor  # [structures]
-    energy: Tensor  # [structures]
-    forces: Tensor  # [atoms, 3]
-    stress: Tensor  # [structures, 3, 3]
-    has_energy: Tensor  # [structures]
-    has_forces: Tensor  # [structures]
-    has_stress: Tensor  # [structures]
+    labels: dict[str, Tensor]  # each [atoms, ...] or [structures, ...]; zero where absent
+    has: dict[str, Tensor]  # each [structures]; false where the label is absent or its weight is 0
+    weights: dict[str, Tensor]  # each [structures], as `Structure.weight_of` gives them
     pairs: Pairs | None = None
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    def _leaves(self) -> list[Any]:
+        leaves = []
+        for leaf in super()._leaves():
+            leaves += [*leaf.keys(), *leaf.values()] if isinstance(leaf, dict) else [leaf]
+        return leaves
+
+    @property
+    def energy(self) -> Tensor:  # [structures]
+        """Short for `labels["energy"]`."""
+        return self.labels["energy"]
+
+    @property
+    def forces(self) -> Tensor:  # [atoms, 3]
+        """Short for `labels["forces"]`."""
+        return self.labels["forces"]
+
+    @property
+    def stress(self) -> Tensor:  # [structures, 3, 3]
+        """Short for `labels["stress"]`."""
+        return self.labels["stress"]
+
+    @property
+    def has_energy(self) -> Tensor:  # [structures]
+        """Short for `has["energy"]`."""
+        return self.has["energy"]
+
+    @property
+    def has_forces(self) -> Tensor:  # [structures]
+        """Short for `has["forces"]`."""
+        return self.has["forces"]
+
+    @property
+    def has_stress(self) -> Tensor:  # [structures]
+        """Short for `has["stress"]`."""
+        return self.has["stress"]
 
     @property
     def may_be_periodic(self) -> bool:
@@ -165,23 +207,64 @@ def collate(structures: Sequence[Structure]) -> Batch:
     items = list(structures)  # a Dataset decodes on every pass
     if not items:
         raise InputError("A batch needs at least one structure, but none was given.")
-    sizes = np.array([len(s.numbers) for s in items], dtype=np.int64)
-    no_stress = np.zeros((3, 3))
+    sizes = [len(item.numbers) for item in items]
     arrays = {
-        "numbers": np.concatenate([s.numbers for s in items]),
-        "positions": np.concatenate([s.positions for s in items]),
-        "structure": np.repeat(np.arange(len(items), dtype=np.int64), sizes),
-        "sizes": sizes,
-        "cell": np.array([s.cell for s in items]),
-        "pbc": np.array([s.pbc for s in items]),
-        "charge": np.array([s.charge for s in items], dtype=np.float64),
-        "spin": np.array([s.spin for s in items], dtype=np.float64),
-        "energy": np.array([0.0 if s.energy is None else s.energy for s in items], dtype=np.float64),
-        "forces": np.concatenate([np.zeros(s.positions.shape) if s.forces is None else s.forces for s in items]),
-        "stress": np.array([no_stress if s.stress is None else s.stress for s in items]),
-        "has_energy": np.array([s.energy is not None for s in items]),
-        "has_forces": np.array([s.forces is not None for s in items]),
-        "has_stress": np.array([s.stress is not None for s in items]),
+        "numbers": np.concatenate([item.numbers for item in items]),
+        "positions": _row_major(np.concatenate([item.positions for item in items])),
+        "sizes": np.array(sizes, dtype=np.int64),
+        "cell": np.array([item.cell for item in items]),
+        "pbc": np.array([item.pbc for item in items]),
+        "charge": np.array([item.charge for item in items], dtype=np.float64),
+        "spin": np.array([item.spin for item in items], dtype=np.float64),
     }
-    # Concatenation keeps a column-major layout, which kernels that take raw pointers would misread.
-    return Batch(pairs=None, **{name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in arrays.items()})
+    labels, present = {}, {}
+    for name, label in LABELS.items():
+        values = [getattr(item, name) for item in items]
+        is_present = [value is not None for value in values]
+        if True in is_present:
+            labels[name] = _joined(label, values, sizes)
+        elif label.essential:
+            rows = len(arrays["numbers"]) if label.per_atom else len(items)
+            labels[name] = np.zeros((rows, *label.shape))
+        else:
+            continue
+        present[name] = is_present
+    return batch_from_arrays(arrays, labels, present, [item.metadata for item in items])
+
+
+def batch_from_arrays(
+    arrays: Mapping[str, np.ndarray],  # numbers, positions, sizes, cell, pbc, charge and spin, as `Batch` has them
+    labels: Mapping[str, np.ndarray],  # zero where absent
+    present: Mapping[str, Any],  # by label, [structures] booleans
+    metadata: Sequence[Metadata],  # of each structure, for its weights; may be empty if there are none
+) -> Batch:
+    """A batch that takes over the memory of these row-major arrays."""
+    weights = {name: np.array(present[name], dtype=np.float64) for name in labels}
+    for index, entries in enumerate(metadata):
+        if entries:
+            for name, weight in stated_weights(entries).items():
+                if name in weights:
+                    weights[name][index] *= weight
+    sizes = arrays["sizes"]
+    return Batch(
+        structure=torch.from_numpy(np.arange(len(sizes), dtype=np.int64).repeat(sizes)),
+        labels={name: torch.from_numpy(values) for name, values in labels.items()},
+        has={name: torch.from_numpy(values.astype(bool)) for name, values in weights.items()},
+        weights={name: torch.from_numpy(values) for name, values in weights.items()},
+        pairs=None,
+        **{name: torch.from_numpy(array) for name, array in arrays.items()},
+    )
+
+
+def _joined(label: Label, values: list[Any], sizes: list[int]) -> np.ndarray:  # [atoms or structures, ...]
+    """One label of all structures, with zeros where its value is None."""
+    filled = [
+        np.zeros(label.full_shape(atoms)) if value is None else value
+        for value, atoms in zip(values, sizes, strict=True)
+    ]
+    return _row_major(np.concatenate(filled)) if label.per_atom else np.array(filled, dtype=np.float64)
+
+
+def _row_major(array: np.ndarray) -> np.ndarray:
+    """Concatenation keeps a column-major layout, which kernels that take raw pointers would misread."""
+    return np.ascontiguousarray(array)

@@ -1,4 +1,4 @@
-"""The usual names of labels, charge and spin, and how one value is found among them."""
+"""The usual keys of charge and spin, and how one value is found among several spellings."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,23 +7,22 @@ import numpy as np
 
 from data_lmdb.errors import InputError
 
-# All in lower case; keys match in any case.
-ENERGY = ("energy", "ref_energy", "dft_energy", "total_energy", "totenergy")
-FORCES = ("forces", "force", "ref_forces", "ref_force", "dft_forces", "dft_force")
-QM7X_ENERGY, QM7X_FORCES = ("epbe0+mbd", *ENERGY), ("totfor", *FORCES)  # AQM uses the same
-STRESS = ("stress", "ref_stress", "dft_stress")
-VIRIAL = ("virial", "virials", "ref_virial", "ref_virials", "dft_virial", "dft_virials")
+# In lower case; keys match in any case.
 CHARGE = ("charge", "total_charge", "tot_charge", "net_charge")
 SPIN = ("spin", "multiplicity", "spin_multiplicity", "mult", "total_spin")
 
 
 def matching_keys(keys: Iterable[str], spellings: tuple[str, ...]) -> list[str]:
+    """The keys that have one of these spellings."""
     return [key for key in keys if str(key).lower() in spellings]
 
 
 def as_numbers(key: str, value: Any) -> np.ndarray:
     """The value of a key as finite float64 numbers."""
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InputError(f"{key} has rows of different lengths, where an array is expected. Correct it.") from None
     if array.dtype.kind not in "iuf":
         raise InputError(f"{key} is {str(value)[:60]!r}, not a number. Write it as in -1.25 or 3e-2, with no unit.")
     if not np.isfinite(array).all():
@@ -32,6 +31,7 @@ def as_numbers(key: str, value: Any) -> np.ndarray:
 
 
 def as_number(key: str, value: Any) -> float:
+    """The value of a key as one finite number."""
     array = as_numbers(key, value)
     if array.size != 1:
         raise InputError(f"{key} holds {array.size} numbers, where one is expected. Correct or rename it.")
@@ -39,7 +39,7 @@ def as_number(key: str, value: Any) -> float:
 
 
 def agreed_value(candidates: Mapping[str, Any], remedy: str) -> Any:
-    """The value that all spellings of one quantity share; None when there are none."""
+    """The value that all spellings of one quantity share; None when there are none. `remedy` ends the error."""
     if not candidates:
         return None
     (first_key, first), *others = candidates.items()
@@ -52,10 +52,8 @@ def agreed_value(candidates: Mapping[str, Any], remedy: str) -> Any:
 
 def charge_and_spin(info: Mapping[str, Any], initial_charges: np.ndarray | None = None) -> tuple[float, float]:
     """Total charge (e) and multiplicity, from per-structure keys or else from the atoms' initial charges."""
-    charge, spin = (
-        agreed_value({key: as_number(key, info[key]) for key in matching_keys(info, spellings)}, "Remove one of them.")
-        for spellings in (CHARGE, SPIN)
-    )
+    charge = _agreed_number(info, CHARGE)
+    spin = _agreed_number(info, SPIN)
     if charge is None and "chargeA" in info and "chargeB" in info:  # the monomers of the bio-dimers
         charge = as_number("chargeA", info["chargeA"]) + as_number("chargeB", info["chargeB"])
     if charge is None:
@@ -66,3 +64,8 @@ def charge_and_spin(info: Mapping[str, Any], initial_charges: np.ndarray | None 
     if abs(charge - round(charge)) < 1e-3:
         charge = float(round(charge))
     return charge, 1.0 if spin is None else spin
+
+
+def _agreed_number(info: Mapping[str, Any], spellings: tuple[str, ...]) -> float | None:
+    candidates = {key: as_number(key, info[key]) for key in matching_keys(info, spellings)}
+    return agreed_value(candidates, "Remove one of them.")

@@ -1,6 +1,7 @@
 """One atomic structure with its labels, in eV and Å."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -8,6 +9,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from data_lmdb.errors import InputError
+from data_lmdb.labels import LABELS, stated_weights
 from data_lmdb.species import new_atoms, numbers_of
 from data_lmdb.spellings import charge_and_spin
 
@@ -16,35 +18,52 @@ Metadata = dict[str, str | int | float | bool]
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Structure:
+    """Atoms, their cell and their labels. Each row of `LABELS` has a field here, which is None if it is absent."""
+
     numbers: np.ndarray  # [atoms] int64: atomic numbers, or 1000 + the type of a bead
     positions: np.ndarray  # [atoms, 3] Å
     cell: np.ndarray = field(default_factory=lambda: np.zeros((3, 3)))  # [3, 3] Å, one vector per row
     pbc: np.ndarray = field(default_factory=lambda: np.zeros(3, dtype=bool))  # [3]
+    charge: float = 0.0  # e, of the whole structure
+    spin: float = 1.0  # multiplicity, 2S+1
+    metadata: Metadata = field(default_factory=dict)  # the weights are among these
+
     energy: float | None = None  # eV
     forces: np.ndarray | None = None  # [atoms, 3] eV/Å
-    stress: np.ndarray | None = None  # [3, 3] eV/Å^3, (dE/dstrain) / volume as in ASE
-    charge: float = 0.0  # e
-    spin: float = 1.0  # multiplicity, 2S+1
-    metadata: Metadata = field(default_factory=dict)
+    stress: np.ndarray | None = None  # [3, 3] eV/Å³, (dE/dstrain) / volume as in ASE
+    dipole: np.ndarray | None = None  # [3] e Å
+    charges: np.ndarray | None = None  # [atoms] e
+    born_charges: np.ndarray | None = None  # [atoms, 3, 3] e
 
     def __post_init__(self) -> None:
         atoms = len(self.numbers)
-        for name, dtype, shape in (
-            ("numbers", np.int64, (atoms,)),
-            ("positions", np.float64, (atoms, 3)),
-            ("cell", np.float64, (3, 3)),
-            ("pbc", np.bool_, (3,)),
-            ("forces", np.float64, (atoms, 3)),
-            ("stress", np.float64, (3, 3)),
-        ):
-            value = getattr(self, name)
-            if value is None:
-                continue
-            array = np.asarray(value, dtype=dtype)
-            if array.shape != shape:
-                raise InputError(f"{name} has shape {array.shape}, but a structure of {atoms} atoms needs {shape}.")
-            if array is not value:
-                object.__setattr__(self, name, array)
+        self._require_array("numbers", np.int64, (atoms,))
+        self._require_array("positions", np.float64, (atoms, 3))
+        self._require_array("cell", np.float64, (3, 3))
+        self._require_array("pbc", np.bool_, (3,))
+        for name, label in LABELS.items():
+            if getattr(self, name) is not None and (label.per_atom or label.shape):
+                self._require_array(name, np.float64, label.full_shape(atoms))
+
+    def _require_array(self, name: str, dtype: type, shape: tuple[int, ...]) -> None:
+        value = getattr(self, name)
+        array: np.ndarray = np.asarray(value, dtype)
+        if array.shape != shape:
+            atoms = len(self.numbers)
+            raise InputError(f"{name} has shape {array.shape}, but a structure of {atoms} atoms needs {shape}.")
+        if array is not value:
+            object.__setattr__(self, name, array)
+
+    @property
+    def labels(self) -> dict[str, Any]:
+        """The labels that are present, by name. That includes placeholders, whose weight is 0."""
+        return {name: getattr(self, name) for name in LABELS if getattr(self, name) is not None}
+
+    def weight_of(self, name: str) -> float:
+        """The structure's weight times that of this label: 1 unless the metadata gives one, and 0 if it is absent."""
+        if getattr(self, name) is None:
+            return 0.0
+        return stated_weights(self.metadata).get(name, 1.0)
 
     def properties(self) -> Metadata:
         """What structures can be chosen or grouped by."""
@@ -52,7 +71,7 @@ class Structure:
 
     @classmethod
     def from_atoms(cls, atoms: Atoms) -> "Structure":
-        """A copy of the geometry, charge and spin; no labels."""
+        """A copy of the geometry, charge and spin. `open_data` of a list of Atoms takes their labels too."""
         charge, spin = charge_and_spin(atoms.info, atoms.arrays.get("initial_charges"))
         return cls(
             numbers=numbers_of(atoms.numbers, atoms.arrays),
@@ -64,9 +83,27 @@ class Structure:
         )
 
     def to_atoms(self) -> Atoms:
-        """A copy with the labels in a single-point calculator, and charge, spin and metadata in `info`."""
-        info = {**self.metadata, "charge": self.charge, "spin": self.spin}
+        """A copy with charge, spin and metadata in `info`, and the labels in a single-point calculator.
+
+        A label without an `ase_name` goes to `arrays` or `info`, flattened.
+        """
+        labels = self.labels
+        # A unit that the file stated is outdated, and ASE refuses to write a result beside a key of the same name.
+        outdated: set[str] = set()
+        for name in labels:
+            outdated.update((name, *LABELS[name].unit_keys))
+        info: dict[str, Any] = {key: value for key, value in self.metadata.items() if key.lower() not in outdated}
+        info |= {"charge": self.charge, "spin": self.spin}
         atoms = new_atoms(self.numbers, positions=self.positions, cell=self.cell, pbc=self.pbc, info=info)
-        stress = None if self.stress is None else full_3x3_to_voigt_6_stress(self.stress)
-        atoms.calc = SinglePointCalculator(atoms, energy=self.energy, forces=self.forces, stress=stress)
+
+        results = {}
+        for name, value in labels.items():
+            label = LABELS[name]
+            if label.ase_name:
+                results[label.ase_name] = full_3x3_to_voigt_6_stress(value) if name == "stress" else value
+            elif label.per_atom:
+                atoms.new_array(name, value.reshape(len(atoms), -1) if label.shape else value)
+            else:
+                atoms.info[name] = value.flatten() if label.shape else value
+        atoms.calc = SinglePointCalculator(atoms, **results)
         return atoms

@@ -59,7 +59,7 @@ seeded = settings(
     ],
 )
 def test_real_files_convert_to_ev_and_angstrom(shared, tmp_path, name, count, energy, force, position):
-    assert prepare([shared / "data" / name], tmp_path).with_energy == count
+    assert prepare([shared / "data" / name], tmp_path).labelled["energy"] == count
     first = Dataset(tmp_path)[0]
     assert first.energy == pytest.approx(energy, rel=5e-8)
     assert first.positions[0, 0] == pytest.approx(position)

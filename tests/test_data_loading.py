@@ -44,11 +44,14 @@ def structures(count=48):
             energy=-1e5 + index if index & 1 else None,
             forces=random.normal(size=(atoms, 3)) if index & 2 else None,
             stress=random.normal(size=(3, 3)) if index & 4 else None,
+            dipole=random.normal(size=3) if index % 3 == 0 else None,
+            charges=random.normal(size=atoms) if index % 5 == 0 else None,
+            born_charges=random.normal(size=(atoms, 3, 3)) if index % 7 == 0 else None,
             cell=(8 * np.eye(3) + random.random((3, 3))) * bool(index & 8),
             pbc=(random.random(3) < 0.7) & bool(index & 8),
             charge=index % 3 - 1,
             spin=1 + index % 2,
-            metadata={"reference": index},
+            metadata={"reference": index} | ({"config_weight": index % 4} if index % 3 else {}),
         )
 
 
@@ -72,7 +75,7 @@ def assert_batches(loaded, data, cutoff):
     for batch, indices in zip(loaded, BATCHES, strict=True):
         expected = collate([data[index] for index in indices])
         torch.testing.assert_close(vars(replace(batch, pairs=None)), vars(expected), rtol=0, atol=0)
-        assert all(value.is_contiguous() for value in vars(batch).values() if torch.is_tensor(value))
+        assert all(value.is_contiguous() for value in batch.tensors())
         if cutoff:
             pairs = find_pairs(expected, cutoff)
             torch.testing.assert_close(batch.pairs.tensors(), pairs.tensors())

@@ -7,9 +7,10 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from data_lmdb import Dataset, InputError, prepare, summarize, writing
-from data_lmdb.parallel import ordered_map
+from data_lmdb import Dataset, InputError, prepare, summarize
 from data_lmdb.readers import files
+from data_lmdb.readers.parallel import ordered_map
+from data_lmdb.store import writing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 
@@ -36,7 +37,7 @@ def test_workers_write_what_one_process_writes(tmp_path):
     serial, parallel = Dataset(tmp_path / "1"), Dataset(tmp_path / "3")
     assert [structure.energy for structure in parallel] == [*range(38), 0, 0, 0, 0, 0]
     assert serial.manifest == parallel.manifest and len(parallel.manifest.shards) > 1
-    expected = asdict(summarize(serial))
+    expected = asdict(summarize(iter(serial)))
     assert asdict(summary) == expected | {"force_rms": pytest.approx(expected["force_rms"])}
     assert list(summary.elements) == ["H", "C", "N", "O"]
 
@@ -55,8 +56,10 @@ def test_the_first_fault_is_named_and_nothing_is_left(tmp_path, workers, broken,
 
 def test_a_killed_worker_gives_a_message(tmp_path, monkeypatch):
     tester = os.getpid()
-    monkeypatch.setattr(writing, "summarize", lambda _: os.getpid() != tester and os.kill(os.getpid(), signal.SIGKILL))
-    monkeypatch.setattr("data_lmdb.parallel.CONTEXT", multiprocessing.get_context("fork"))
+    monkeypatch.setattr(
+        writing, "summary_of_each", lambda _: os.getpid() != tester and os.kill(os.getpid(), signal.SIGKILL)
+    )
+    monkeypatch.setattr("data_lmdb.readers.parallel.CONTEXT", multiprocessing.get_context("fork"))
     (source := tmp_path / "a.xyz").write_text("".join(frames(range(30))))
     with pytest.raises(InputError, match="worker process ended early"):
         prepare([source], tmp_path / "out", workers=2)

@@ -8,7 +8,7 @@ import shutil
 import signal
 import struct
 import zlib
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import lmdb
 import numpy as np
@@ -17,8 +17,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from data_lmdb import Dataset, InputError, ReadOptions, Structure, handles, open_data, prepare, summarize, write_shards
-from data_lmdb.records import decode, encode
+from data_lmdb import Dataset, InputError, ReadOptions, Structure, open_data, prepare, summarize, write_shards
+from data_lmdb.store import handles
+from data_lmdb.store.records import decode, encode
+from data_lmdb.store.summary import summary_of_each
 
 # The children of these tests only read or write shards.
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -59,6 +61,9 @@ def any_structure(draw):
         energy=draw(st.none() | real),
         forces=draw(st.none() | vectors),
         stress=draw(st.none() | matrix),
+        dipole=draw(st.none() | arrays(float, 3, elements=real)),
+        charges=draw(st.none() | arrays(float, atoms, elements=real)),
+        born_charges=draw(st.none() | arrays(float, (atoms, 3, 3), elements=real)),
         charge=draw(real),
         spin=draw(real),
         metadata=draw(st.dictionaries(st.text(), st.text() | st.integers() | st.booleans() | real, max_size=3)),
@@ -71,7 +76,7 @@ def test_a_record_loses_nothing(structure):
     np.testing.assert_equal(vars(decode(encode(structure))), vars(structure))
 
 
-def test_version_1_is_laid_out_as_documented(tmp_path):
+def test_a_shard_is_laid_out_as_documented(tmp_path):
     structure = Structure(
         numbers=[8],
         positions=[[1, 2, 3]],
@@ -82,9 +87,11 @@ def test_version_1_is_laid_out_as_documented(tmp_path):
         energy=-1.5,
         charge=-1,
         spin=2,
+        dipole=[25, 26, 27],
         metadata={"a": 1},
     )
-    content = struct.pack("<3I27dH", 0b1111011, 1, 7, -1.5, -1, 2, *range(1, 25), 8) + b'{"a":1}'
+    content = struct.pack("<3I27dH", 0b11111011, 1, 7, -1.5, -1, 2, *range(1, 25), 8)
+    content += struct.pack("<2I6s3d", 6, 24, b"dipole", 25, 26, 27) + b'{"a":1}'
     record = struct.pack("<I", zlib.crc32(content)) + content
     identity = hashlib.sha256(record[:4]).hexdigest()
 
@@ -93,7 +100,7 @@ def test_version_1_is_laid_out_as_documented(tmp_path):
     with lmdb.open(str(shard), subdir=False, readonly=True, lock=False) as environment, environment.begin() as reader:
         assert dict(reader.cursor()) == {bytes(8): record, b"sizes": b"\1\0\0\0", b"identity": identity.encode()}
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert (manifest["format"], manifest["version"]) == ("range-e3 shards", 1)
+    assert (manifest["format"], manifest["version"]) == ("range-e3 shards", 2)
     sha256, size = hashlib.sha256(shard.read_bytes()).hexdigest(), shard.stat().st_size
     assert manifest["shards"] == [
         {"file": shard.name, "structures": 1, "atoms": 1, "size": size, "sha256": sha256, "identity": identity}
@@ -109,7 +116,7 @@ def test_bounded_shards_read_as_one_sequence(folder):
     assert dataset.sizes().tolist() == list(range(1, 91))
     assert [len(s.numbers) for s in (dataset[-1], dataset[np.int64(3)], *dataset[10:14:2])] == [90, 4, 11, 13]
     assert dataset[1].energy - dataset[0].energy == pytest.approx(1e-3, rel=1e-6)
-    assert dataset.manifest.summary == summarize(dataset)
+    assert dataset.manifest.summary == summarize(iter(dataset))
     for index in (90, -91):
         with pytest.raises(IndexError):
             dataset[index]
@@ -156,7 +163,7 @@ def test_a_child_reads_after_its_parent_has(folder, method):
     dataset = Dataset(folder)
     list(dataset)
     with multiprocessing.get_context(method).Pool(1) as pool:
-        assert pool.apply_async(summarize, [dataset]).get(120).atoms_total == 4095
+        assert pool.apply_async(summary_of_each, [dataset]).get(120).atoms_total == 4095
     assert len(list(dataset)) == 90
 
 
@@ -199,7 +206,7 @@ def test_a_damaged_shard_is_named(folder, damage, cause):
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [('"version": 1', '"version": 2', "version 2.*Upgrade"), ("{", "", "damaged"), ('"sha256"', '"x"', "damaged")],
+    [('"version": 2', '"version": 3', "version 3.*Upgrade"), ("{", "", "damaged"), ('"sha256"', '"x"', "damaged")],
 )
 def test_a_newer_or_damaged_manifest_is_refused(folder, old, new, cause):
     manifest = folder / "manifest.json"
@@ -271,7 +278,7 @@ def test_the_summary_counts_each_label_on_its_own():
     hydroxide = Structure(numbers=[8, 1], positions=np.eye(2, 3), energy=-8, forces=[[3, 0, 0], [0, 0, 0]], charge=-1)
     lithium = Structure(numbers=[3], positions=[[0, 0, 0]], cell=np.eye(3), pbc=[True] * 3, energy=-1, stress=np.eye(3))
     hydrogen = Structure(numbers=[1], positions=[[0, 0, 0]], forces=[[3, 3, 3]], spin=2, metadata={"label": "H"})
-    summary = json.loads(json.dumps(asdict(summarize(iter([hydroxide, lithium, hydrogen])))))
+    summary = json.loads(json.dumps(summarize([hydroxide, lithium, hydrogen]).to_json()))
     assert list(summary["elements"]) == ["H", "Li", "O"]
     assert summary == {
         "structures": 3,
@@ -282,6 +289,10 @@ def test_the_summary_counts_each_label_on_its_own():
         "with_energy": 2,
         "with_forces": 2,
         "with_stress": 1,
+        "with_dipole": 0,
+        "with_charges": 0,
+        "with_born_charges": 0,
+        "dropped": {},
         "energy_per_atom_range": [-4, -1],
         "atoms_with_forces": 3,
         "force_rms": pytest.approx(2),
@@ -293,7 +304,7 @@ def test_the_summary_counts_each_label_on_its_own():
 
 @pytest.mark.parametrize(("memory", "expected"), [(2**30, True), (SHARD_BYTES, False)])
 def test_shards_are_read_ahead_only_if_memory_can_keep_them(folder, monkeypatch, memory, expected):
-    monkeypatch.setattr("data_lmdb.dataset.memory_bytes", lambda: memory)
+    monkeypatch.setattr("data_lmdb.store.dataset.memory_bytes", lambda: memory)
     assert len(Dataset(folder)[0].numbers) == 1
     (handle,) = (handle for shard, handle in handles._handles.items() if shard.path.startswith(str(folder)))
     assert handle.environment.flags()["readahead"] is expected

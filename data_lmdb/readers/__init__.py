@@ -1,5 +1,13 @@
-"""Streaming readers: one module per format yields frames, which all become structures in the same way."""
+"""Streaming readers. One module per format yields raw structures, which are all converted in the same way."""
 
-from data_lmdb.readers.files import Source, read_chunks, read_structures, read_with_columns
+from data_lmdb.readers.files import (
+    Converted,
+    Source,
+    read_atoms,
+    read_chunks,
+    read_file,
+    read_structures,
+    read_with_columns,
+)
 
-__all__ = ["Source", "read_chunks", "read_structures", "read_with_columns"]
+__all__ = ["Converted", "Source", "read_atoms", "read_chunks", "read_file", "read_structures", "read_with_columns"]

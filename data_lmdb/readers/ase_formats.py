@@ -1,9 +1,10 @@
 """Whatever else ASE reads: trajectories, databases and the output of electronic-structure codes, in eV and Å."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import ase.db
 import ase.io
@@ -11,17 +12,18 @@ import numpy as np
 from ase import Atoms
 
 from data_lmdb.errors import InputError
-from data_lmdb.readers.frame import Frame, columns_of
+from data_lmdb.labels import ESSENTIAL_LABELS
+from data_lmdb.readers.raw import RawStructure, columns_of, holds_vectors
 
 _ROWS_PER_QUERY = 256  # ASE holds all rows of a query in memory
 
 
-def read_frames(path: Path, kind: str) -> Iterator[Frame]:
+def read_raw(path: Path, kind: str) -> Iterator[RawStructure]:
     index = 0
     try:
         # Absolute, because ASE takes a name that starts with postgres or mysql for the address of a server.
         for atoms in _images(path.absolute(), kind):
-            yield _frame(f"{path}, structure {index}", atoms)
+            yield _raw_structure(f"{path}, structure {index}", atoms, atoms.calc.results if atoms.calc else {})
             index += 1
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -51,26 +53,39 @@ def _rows(path: Path) -> Iterator[Atoms]:
         last = rows[-1].id
 
 
-def _frame(place: str, atoms: Atoms) -> Frame:
+def raw_from_memory(place: str, atoms: Atoms, require_labels: bool) -> RawStructure:
+    """Atoms that a program hands over, whose calculator may since have been used on another geometry."""
+    if not isinstance(atoms, Atoms):
+        raise InputError(f"{place} is a {type(atoms).__name__}. Give a path, a list of Atoms or a list of structures.")
+    results = getattr(atoms.calc, "results", {})
+    if results and atoms.calc.check_state(atoms):
+        if require_labels:
+            raise InputError(
+                f"{place}: its calculator holds the results of another geometry. Give each Atoms a "
+                "SinglePointCalculator of its own, and do not change it afterwards."
+            )
+        results = {}
+    return _raw_structure(place, atoms, results)
+
+
+def _raw_structure(place: str, atoms: Atoms, results: Mapping[str, Any]) -> RawStructure:
+    """`results` are the calculator's own, because get_forces() zeroes the force on a fixed atom."""
     info, arrays = {}, columns_of(atoms)
-    # The calculator's own results, because get_forces() zeroes the force on a fixed atom.
-    results = atoms.calc.results if atoms.calc else {}
-    for key in {"energy", "forces", "stress"} & results.keys():
+    for key in results.keys() & ESSENTIAL_LABELS:
         stored = atoms.info.get(key, atoms.arrays.get(key, results[key]))
         if np.shape(stored) == np.shape(results[key]) and not np.allclose(stored, results[key], rtol=0, atol=1e-5):
             raise InputError(f"{place}: its own {key} and its calculator's disagree. Remove one of them.")
-    for key, value in (atoms.info | results).items():
-        is_stress = "stress" in key.lower() or "virial" in key.lower()
-        if isinstance(value, np.ndarray) and value.shape == (len(atoms), 3) and not is_stress:
-            arrays[key] = value
+    for key, value in {**atoms.info, **results}.items():
+        if holds_vectors(str(key), value, len(atoms)):
+            arrays[str(key)] = value
         else:
-            info[key] = value
-    return Frame(
+            info[str(key)] = value
+    return RawStructure(
         place=place,
         numbers=arrays.pop("numbers"),
         positions=arrays.pop("positions"),
         cell=atoms.cell.array,
-        pbc=atoms.pbc,
+        pbc=atoms.pbc.copy(),
         info=info,
         arrays=arrays,
         energy_unit="eV",

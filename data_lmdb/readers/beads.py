@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 
 from data_lmdb.errors import InputError, located
-from data_lmdb.readers.frame import Frame
+from data_lmdb.readers.raw import RawStructure
 from data_lmdb.readers.text import open_text
 from data_lmdb.species import bead_numbers
 from data_lmdb.topology import Topology
@@ -18,7 +18,7 @@ _REQUIRED = ("coordinates", "forces", "energy_unit", "length_unit", "temperature
 _OPTIONAL = ("cell",)
 
 
-def read_frames(path: Path) -> Iterator[Frame]:
+def read_raw(path: Path) -> Iterator[RawStructure]:
     with located(str(path)):
         entries = _entries(path)
         numbers = bead_numbers(entries["types"])
@@ -30,7 +30,7 @@ def read_frames(path: Path) -> Iterator[Frame]:
             raise InputError(f"there are {len(coordinates):,} frames of coordinates, but {len(forces):,} of forces.")
         cell = _cell(entries.get("cell"))
     for index, (positions, force) in enumerate(zip(coordinates, forces, strict=True)):
-        yield Frame(
+        yield RawStructure(
             place=f"{path}, structure {index}",
             numbers=numbers,
             positions=np.array(positions),

@@ -1,42 +1,51 @@
 """Which keys and labels have turned up so far, so that no label is lost without a word."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from data_lmdb.errors import InputError
-from data_lmdb.options import ReadOptions
-from data_lmdb.readers.frame import Frame
-from data_lmdb.readers.labels import LABELS, label_keys, lookalike_keys, named_key, wanted_labels
+from data_lmdb.labels import ESSENTIAL_LABELS
+from data_lmdb.options import NO_KEY, ReadOptions
+from data_lmdb.readers.keys import is_wanted, key_flag, lookalike_keys
+from data_lmdb.readers.raw import RawStructure
 
 
 class Census:
+    """A tally over raw structures that are read with these options."""
+
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
         self.structures = 0
-        self.labelled = False
+        self.labelled = False  # whether any structure has an essential label
         self.keys: dict[str, None] = {}  # an ordered set
-        self.found: set[str] = set()
-        self.lookalikes: set[str] = set()  # labels that were absent from a frame with a key like them
+        self.found: set[str] = set()  # labels
+        self.lookalikes: set[str] = set()  # labels that were absent from a structure with a key like them
 
-    def add(self, frame: Frame, require_labels: bool) -> None:
+    def add(self, raw: RawStructure, found: Collection[str], require_labels: bool) -> None:
+        """Count a structure in which these labels were `found`. If labels are required, ask about a likely key."""
         self.structures += 1
-        self.keys |= dict.fromkeys([*frame.info, *frame.arrays])
-        wanted, unclear = wanted_labels(frame, self.options), {}
-        for label in LABELS:
-            if label_keys(label, frame, self.options):
-                self.found.add(label)
-                self.labelled |= label in wanted
-            elif label in wanted and (keys := lookalike_keys(label, frame)):
-                self.lookalikes.add(label)
-                if getattr(self.options, f"{label}_key") is None:
-                    unclear[label] = keys[0]
-        if unclear and require_labels:
-            flags = " ".join(f"--{label}-key {key}" for label, key in unclear.items())
+        self.keys |= dict.fromkeys([*raw.info, *raw.arrays])
+        self.found.update(found)
+        likely_keys = {}
+        for name in ESSENTIAL_LABELS:
+            if not is_wanted(name, raw, self.options):
+                continue
+            if name in found:
+                self.labelled = True
+                continue
+            keys = lookalike_keys(name, raw)
+            if keys:
+                self.lookalikes.add(name)
+                if self.options.key_of(name) is None:
+                    likely_keys[name] = keys[0]
+        if likely_keys and require_labels:
+            flags = " ".join(f"{key_flag(name)} {key}" for name, key in likely_keys.items())
             raise InputError(
-                f"no {' or '.join(unclear)} under a usual name. {self._present()} If those are the labels, give "
+                f"no {' or '.join(likely_keys)} under a usual name. {self._present()} If those are the labels, give "
                 f"{flags}; to go without a label, give `none` as its key."
             )
 
     def merge(self, other: "Census") -> None:
+        """Add the structures that another census has counted."""
         self.structures += other.structures
         self.labelled |= other.labelled
         self.keys |= other.keys
@@ -44,11 +53,14 @@ class Census:
         self.lookalikes |= other.lookalikes
 
     def check_named_keys(self, among: Iterable[str]) -> None:
-        for label in sorted(set(among) - self.found):
-            if key := named_key(label, self.options):
-                raise InputError(f"no structure has {label} under {key!r}. {self._present()} Correct --{label}-key.")
+        """Refuse a key that the options name for one of these labels, and that no structure had."""
+        for name in sorted(set(among) - self.found):
+            key = self.options.key_of(name)
+            if key not in (None, NO_KEY):
+                raise InputError(f"no structure has {name} under {key!r}. {self._present()} Correct {key_flag(name)}.")
 
     def check_not_empty(self, require_labels: bool) -> None:
+        """Refuse a source without structures, or without the labels that are required."""
         if not self.structures:
             raise InputError("the file holds no structures. Check that it was written completely.")
         if require_labels and not self.labelled:

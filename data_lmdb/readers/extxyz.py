@@ -10,10 +10,10 @@ from typing import Any
 
 from ase.io.extxyz import key_val_str_to_dict, read_xyz
 
-from data_lmdb.checks import check_atom_count
 from data_lmdb.errors import InputError, located
-from data_lmdb.readers.frame import Frame, columns_of
-from data_lmdb.readers.text import FrameText, open_text
+from data_lmdb.readers.checks import check_atom_count
+from data_lmdb.readers.raw import RawStructure, columns_of
+from data_lmdb.readers.text import StructureText, open_text
 
 _GEOMETRY_KEYS = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
 _PLAIN_COLUMNS = "species:S:1:pos:R:3"
@@ -23,7 +23,7 @@ _EMPTY_VALUE = re.compile(r"""(?<!\S)[^\s="']+=(""|''|)(?=\s+[^\s=]+=|\s*$)""")
 _NINE_ONLY = re.compile(r"(?<!\S)(stress|virial)(?=\s*=)")
 
 
-def cut_frames(path: Path) -> Iterator[FrameText]:
+def cut_structures(path: Path) -> Iterator[StructureText]:
     with open_text(path) as file:
         lines = enumerate(file, start=1)
         headers = ((number, line) for number, line in lines if line.strip())
@@ -37,7 +37,7 @@ def cut_frames(path: Path) -> Iterator[FrameText]:
                         f"the file is truncated: it ends after {max(len(body) - 1, 0)} of {atoms} atoms. "
                         "Copy it again, or remove the incomplete structure."
                     )
-            yield FrameText(_parse_frame, place, number + 1, "".join(body))
+            yield StructureText(_parse_structure, place, number + 1, "".join(body))
 
 
 def _atom_count(header: str) -> int:
@@ -52,7 +52,7 @@ def _atom_count(header: str) -> int:
     return atoms
 
 
-def _parse_frame(cut: FrameText) -> Frame:
+def _parse_structure(cut: StructureText) -> RawStructure:
     comment, *rows = StringIO(cut.text)
     info = _parse_comment(comment)
     geometry = {_GEOMETRY_KEYS[key.lower()]: info.pop(key) for key in list(info) if key.lower() in _GEOMETRY_KEYS}
@@ -71,7 +71,7 @@ def _parse_frame(cut: FrameText) -> Frame:
         raise InputError(f"it is not valid extended xyz ({error}). Correct or remove this structure.") from None
     # The calculator's own results, because get_forces() zeroes the force on a fixed atom.
     arrays = {**columns_of(atoms), **(atoms.calc.results if atoms.calc else {})}
-    return Frame(
+    return RawStructure(
         place=cut.place,
         numbers=arrays.pop("numbers"),
         positions=arrays.pop("positions"),

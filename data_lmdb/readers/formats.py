@@ -11,17 +11,21 @@ from ase.io.formats import UnknownFileTypeError, filetype, get_compression, iofo
 
 from data_lmdb.errors import InputError
 from data_lmdb.readers import ase_formats, beads, extxyz, hdf5, npz, pdb, runner
-from data_lmdb.readers.frame import Frame
-from data_lmdb.readers.text import FrameText
+from data_lmdb.readers.raw import RawStructure
+from data_lmdb.readers.text import StructureText
 
-Reader = Callable[[Path], Iterator[Frame | FrameText]]
+Reader = Callable[[Path], Iterator[RawStructure | StructureText]]
 
-_TEXT: dict[str, Reader] = {".xyz": extxyz.cut_frames, ".extxyz": extxyz.cut_frames, ".data": runner.cut_frames}
-_TEXT |= {".pdb": pdb.read_frames, ".yaml": beads.read_frames, ".yml": beads.read_frames}
-_BINARY: dict[str, Reader] = {".npz": npz.read_frames, ".hdf5": hdf5.read_frames, ".h5": hdf5.read_frames}
+_TEXT: dict[str, Reader] = {
+    ".xyz": extxyz.cut_structures,
+    ".extxyz": extxyz.cut_structures,
+    ".data": runner.cut_structures,
+}
+_TEXT |= {".pdb": pdb.read_raw, ".yaml": beads.read_raw, ".yml": beads.read_raw}
+_BINARY: dict[str, Reader] = {".npz": npz.read_raw, ".hdf5": hdf5.read_raw, ".h5": hdf5.read_raw}
 
 
-def read_frames(path: Path) -> Iterator[Frame | FrameText]:
+def read_raw(path: Path) -> Iterator[RawStructure | StructureText]:
     reader = find_reader(path)
     with _reading(path):
         yield from reader(path)
@@ -46,15 +50,15 @@ def find_reader(path: Path) -> Reader:
         except UnknownFileTypeError:
             kind = ""
     if kind in ("xyz", "extxyz"):
-        return extxyz.cut_frames
+        return extxyz.cut_structures
     if kind == "proteindatabank":
-        return pdb.read_frames
+        return pdb.read_raw
     if kind not in ioformats or not ioformats[kind].can_read:
         raise InputError(
             f"{path} has no known ending, or is empty. Expected .xyz, .extxyz, .npz, .hdf5, .h5, .data (RuNNer) or a "
             "format listed by `ase info --formats`. Unpack, rename or convert it."
         )
-    return partial(ase_formats.read_frames, kind=kind)
+    return partial(ase_formats.read_raw, kind=kind)
 
 
 @contextmanager

@@ -7,20 +7,20 @@ from typing import Any
 import h5py
 import numpy as np
 
-from data_lmdb import spellings
-from data_lmdb.checks import check_atom_count
 from data_lmdb.errors import InputError, located
-from data_lmdb.readers.frame import Frame, plain
+from data_lmdb.labels import LABELS
+from data_lmdb.readers.checks import check_atom_count
+from data_lmdb.readers.raw import QM7X_SPELLINGS, RawStructure, plain
 
 _LAYOUT = "The layout of AQM and QM7-X is expected: file[molecule][conformer] with atNUM and atXYZ."
 
 
-def read_frames(path: Path) -> Iterator[Frame]:
+def read_raw(path: Path) -> Iterator[RawStructure]:
     with h5py.File(path, "r", locking=False) as file:  # cluster file systems often have no locks
         for index, (molecule, conformer, group) in enumerate(_conformers(path, file)):
             place = f"{path}, structure {index} ({molecule}/{conformer})"
             with located(place):
-                frame = _frame(place, group, {"molecule": molecule, "conformer": conformer})
+                frame = _raw_structure(place, group, {"molecule": molecule, "conformer": conformer})
             yield frame
 
 
@@ -42,7 +42,7 @@ def _members(group: h5py.Group, kind: type) -> Iterator[tuple[str, Any]]:
         yield name, member
 
 
-def _frame(place: str, group: h5py.Group, names: dict[str, str]) -> Frame:
+def _raw_structure(place: str, group: h5py.Group, names: dict[str, str]) -> RawStructure:
     stored = dict(_members(group, h5py.Dataset))
     if "atNUM" not in stored or "atXYZ" not in stored:
         raise InputError(f"it holds {', '.join(stored) or 'nothing'}. {_LAYOUT}")
@@ -57,17 +57,29 @@ def _frame(place: str, group: h5py.Group, names: dict[str, str]) -> Frame:
         if key == "ePBE0+MBD" and dataset.size != 1:
             raise InputError(f"{key} has shape {dataset.shape}, where one number is expected. Save the file again.")
     numbers = stored.pop("atNUM")[()]
-    arrays = {key: data[()] for key, data in stored.items() if data.shape == (atoms, 3) and data.dtype.kind in "iuf"}
-    return Frame(
+    # Only what could be a label or metadata is loaded, since a header may claim any size.
+    label_sizes = {label.size(atoms) for label in LABELS.values()}
+    info, arrays, unread = {}, {}, []
+    for key, dataset in stored.items():
+        is_numeric = dataset.dtype.kind in "iuf"
+        if dataset.size == 1:
+            info[key] = plain(np.asarray(dataset[()]))
+        elif is_numeric and dataset.shape == (atoms, 3):
+            arrays[key] = dataset[()]
+        elif is_numeric and dataset.size in label_sizes:
+            info[key] = dataset[()]
+        else:
+            unread.append(key)
+    return RawStructure(
         place=place,
         numbers=numbers,
         positions=arrays.pop("atXYZ"),
         cell=np.zeros((3, 3)),
         pbc=np.zeros(3, dtype=bool),
-        info={key: plain(np.asarray(data[()])) for key, data in stored.items() if data.size == 1} | names,
+        info=info | names,
         arrays=arrays,
         energy_unit="eV",
         length_unit="Angstrom",
-        energy_spellings=spellings.QM7X_ENERGY,
-        forces_spellings=spellings.QM7X_FORCES,
+        spellings=QM7X_SPELLINGS,
+        unread=tuple(unread),
     )

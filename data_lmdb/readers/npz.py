@@ -1,7 +1,7 @@
 """Arrays in an npz archive with one row per structure: sGDML, MD17 and MD22, repacked QM7-X, or ASE's names."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,44 +10,45 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 
 from data_lmdb import spellings
-from data_lmdb.checks import check_atom_count
 from data_lmdb.errors import InputError, located
-from data_lmdb.readers.frame import Frame, plain
+from data_lmdb.labels import LABELS
+from data_lmdb.readers.checks import check_atom_count
 from data_lmdb.readers.npz_arrays import ArchivedArray, archived_arrays
+from data_lmdb.readers.raw import QM7X_SPELLINGS, RawStructure, holds_vectors, plain
 
 
 class _Layout(NamedTuple):
-    numbers: str
+    numbers: str  # the key of that array
     positions: str
     energy_unit: str  # unless e_unit says otherwise; lengths are in Å unless r_unit does
-    energy: tuple[str, ...]
-    forces: tuple[str, ...]
+    spellings: Mapping[str, tuple[str, ...]]  # by label, beside its usual ones
+
+    def keys_of(self, name: str, keys: Iterable[str]) -> list[str]:
+        """Those of the keys that spell a label."""
+        return spellings.matching_keys(keys, (*self.spellings.get(name, ()), *LABELS[name].spellings))
 
 
-_SGDML = _Layout("z", "R", "kcal/mol", ("e", *spellings.ENERGY), ("f", *spellings.FORCES))
-_LAYOUTS = (
-    _SGDML,
-    _Layout("atNUM", "atXYZ", "eV", spellings.QM7X_ENERGY, spellings.QM7X_FORCES),
-    _Layout("atomic_numbers", "positions", "eV", spellings.ENERGY, spellings.FORCES),
-)
+_SGDML = _Layout("z", "R", "kcal/mol", {"energy": ("e",), "forces": ("f",)})
+_LAYOUTS = (_SGDML, _Layout("atNUM", "atXYZ", "eV", QM7X_SPELLINGS), _Layout("atomic_numbers", "positions", "eV", {}))
+_GEOMETRY = ("lattice", "cell", "pbc")
 _KEPT_CONSTANTS = ("name", "theory", "e_unit", "r_unit", *spellings.CHARGE, *spellings.SPIN)
-_NEVER_METADATA = ("lattice", "cell", "pbc", "perms", "e_unit", "r_unit")
+_NEVER_METADATA = (*_GEOMETRY, "perms", "e_unit", "r_unit")
 
 
-def read_frames(path: Path) -> Iterator[Frame]:
+def read_raw(path: Path) -> Iterator[RawStructure]:
     try:
         with ZipFile(path) as archive, located(str(path)):
-            yield from _frames(path, archived_arrays(archive))
+            yield from _structures(path, archived_arrays(archive))
     except InputError:
         raise
     except (BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
         raise InputError(f"{path} is damaged or not an npz archive ({error}). Copy or save it again.") from None
 
 
-def _frames(path: Path, stored: dict[str, ArchivedArray]) -> Iterator[Frame]:
-    layout = _find_layout(stored)
-    count, atoms = _check_shapes(stored, layout)
-    stored = {key: array for key, array in stored.items() if not array.dtype.hasobject}
+def _structures(path: Path, archived: dict[str, ArchivedArray]) -> Iterator[RawStructure]:
+    layout = _find_layout(archived)
+    count, atoms = _check_shapes(archived, layout)
+    stored = {key: array for key, array in archived.items() if not array.dtype.hasobject}  # objects would be pickles
     constants = {
         key: plain(array.load())
         for key, array in stored.items()
@@ -60,39 +61,45 @@ def _frames(path: Path, stored: dict[str, ArchivedArray]) -> Iterator[Frame]:
         for key, array in stored.items()
         if array.shape[:1] == (count,) and key != layout.numbers and key.lower() not in _NEVER_METADATA
     }
-    if "lattice" in stored:  # sGDML keeps its cell vectors in columns
-        cells: Iterator[np.ndarray] = repeat(stored["lattice"].load().T)
-    else:
-        cells = _per_frame(stored["cell"], 2) if "cell" in stored else repeat(np.zeros((3, 3)))
-    all_numbers = _per_frame(stored[layout.numbers], 1)
-    pbcs = _per_frame(stored["pbc"], 1) if "pbc" in stored else None
+    read = {layout.numbers, *_GEOMETRY, *streams}
+    unread = tuple(key for key, array in archived.items() if key not in read and array.shape not in ((), (1,)))
+    all_numbers = _per_structure(stored[layout.numbers], 1)
+    cells = _cells(stored)
+    pbcs = _per_structure(stored["pbc"], 1) if "pbc" in stored else None
 
     for index in range(count):
         numbers, cell = next(all_numbers), next(cells)
-        values = {key: next(stream) for key, stream in streams.items()}
-        real = numbers != 0  # molecules of different sizes are padded with element 0
-        per_atom = [
-            key
-            for key, value in values.items()
-            if value.shape == (atoms, 3) and not any(word in key.lower() for word in ("stress", "virial"))
-        ]
-        arrays = {key: values.pop(key)[real] for key in per_atom}
-        yield Frame(
+        occupied = numbers != 0  # molecules of different sizes are padded with element 0
+        info, arrays = dict(constants), {}
+        for key, stream in streams.items():
+            value = next(stream)
+            if holds_vectors(key, value, atoms):
+                arrays[key] = value[occupied]
+            else:
+                info[key] = plain(value)
+        yield RawStructure(
             place=f"{path}, structure {index}",
-            numbers=numbers[real],
+            numbers=numbers[occupied],
             positions=arrays.pop(layout.positions),
             cell=cell,
             pbc=np.full(3, cell.any()) if pbcs is None else next(pbcs).astype(bool),
-            info=constants | {key: plain(value) for key, value in values.items()},
+            info=info,
             arrays=arrays,
             energy_unit=energy_unit,
             length_unit=length_unit,
-            energy_spellings=layout.energy,
-            forces_spellings=layout.forces,
+            spellings=layout.spellings,
+            unread=unread,
+            occupied=occupied,
         )
 
 
-def _per_frame(array: ArchivedArray, dimensions: int) -> Iterator[np.ndarray]:
+def _cells(stored: dict[str, ArchivedArray]) -> Iterator[np.ndarray]:  # each [3, 3]
+    if "lattice" in stored:  # sGDML keeps its cell vectors in columns
+        return repeat(stored["lattice"].load().T)
+    return _per_structure(stored["cell"], 2) if "cell" in stored else repeat(np.zeros((3, 3)))
+
+
+def _per_structure(array: ArchivedArray, dimensions: int) -> Iterator[np.ndarray]:
     """An array that is given once for all structures, or once for each."""
     return repeat(array.load()) if len(array.shape) == dimensions else array.rows()
 
@@ -117,8 +124,8 @@ def _check_shapes(stored: dict[str, ArchivedArray], layout: _Layout) -> tuple[in
     vectors = [(count, atoms, 3)]
     shapes: dict[str, list[Any]] = {layout.numbers: [(atoms,), (count, atoms)], layout.positions: vectors}
     shapes |= {"lattice": [(3, 3)], "cell": [(3, 3), (count, 3, 3)], "pbc": [(3,), (count, 3)]}
-    shapes |= dict.fromkeys(spellings.matching_keys(stored, layout.forces), vectors)
-    shapes |= dict.fromkeys(spellings.matching_keys(stored, layout.energy), [(count,), (count, 1)])
+    shapes |= dict.fromkeys(layout.keys_of("forces", stored), vectors)
+    shapes |= dict.fromkeys(layout.keys_of("energy", stored), [(count,), (count, 1)])
     for key, array in stored.items():
         kinds = "biu" if key == "pbc" else "iuf"
         if key in shapes and (array.shape not in shapes[key] or array.dtype.kind not in kinds):

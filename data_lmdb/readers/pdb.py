@@ -10,7 +10,7 @@ from ase.data import atomic_numbers
 from ase.geometry import cellpar_to_cell
 
 from data_lmdb.errors import InputError
-from data_lmdb.readers.frame import Frame
+from data_lmdb.readers.raw import RawStructure
 from data_lmdb.readers.text import open_text
 
 _AMINO_ACIDS = (
@@ -26,7 +26,7 @@ _IONS = {"SOD": "Na", "POT": "K", "CLA": "Cl", "CAL": "Ca", "CES": "Cs", "LIT": 
 _AMBIGUOUS = {"Cl", "Ca", "Co", "Cu", "Cd", "Cr", "Hg", "Na", "Ni", "Os", "Pd", "Pt", "Pb", "Se", "Si", "Sn"}
 
 
-def read_frames(path: Path) -> Iterator[Frame]:
+def read_raw(path: Path) -> Iterator[RawStructure]:
     cell, index = np.zeros((3, 3)), 0
     numbers: list[int] = []
     positions: list[list[float]] = []
@@ -48,7 +48,7 @@ def read_frames(path: Path) -> Iterator[Frame]:
             except ValueError as error:
                 raise InputError(f"{path}, line {number}: its numbers are not in PDB's columns ({error}).") from None
             if line[:6].strip() in ("END", "ENDMDL") and numbers:
-                yield Frame(
+                yield RawStructure(
                     place=f"{path}, structure {index}",
                     numbers=np.array(numbers),
                     positions=np.array(positions),

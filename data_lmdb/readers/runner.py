@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from ase.data import atomic_numbers
 
-from data_lmdb.checks import MAX_ATOMS, check_atom_count
 from data_lmdb.errors import InputError, located
-from data_lmdb.readers.frame import Frame
-from data_lmdb.readers.text import FrameText, open_text
+from data_lmdb.readers.checks import MAX_ATOMS, check_atom_count
+from data_lmdb.readers.raw import RawStructure
+from data_lmdb.readers.text import StructureText, open_text
 
 _LAYOUTS = {
     "atom": "atom x y z element charge unused fx fy fz",
@@ -21,7 +21,7 @@ _LAYOUTS = {
 }
 
 
-def cut_frames(path: Path) -> Iterator[FrameText]:
+def cut_structures(path: Path) -> Iterator[StructureText]:
     with open_text(path) as file:
         lines = enumerate(file, start=1)
         openings = ((number, line) for number, line in lines if _keyword(line) not in ("", "comment"))
@@ -35,7 +35,7 @@ def cut_frames(path: Path) -> Iterator[FrameText]:
                 # Stopping at `begin` too keeps a file that lacks every `end` out of memory.
                 if not line.startswith("atom") and _keyword(line) in ("end", "begin"):
                     break
-            yield FrameText(_parse_block, place, number, "".join(block))
+            yield StructureText(_parse_block, place, number, "".join(block))
 
 
 def _keyword(line: str) -> str:
@@ -44,7 +44,7 @@ def _keyword(line: str) -> str:
     return words[0].lower() if words and not words[0].startswith("#") else ""
 
 
-def _parse_block(cut: FrameText) -> Frame:
+def _parse_block(cut: StructureText) -> RawStructure:
     numbered = enumerate(map(str.split, cut.text.split("\n")), start=cut.line)
     lines = ((number, words) for number, words in numbered if words and not words[0].startswith("#"))
     # n2p2 marks its splits as in `begin set=train`.
@@ -52,6 +52,8 @@ def _parse_block(cut: FrameText) -> Frame:
     numbers: list[int] = []
     atoms: list[list[float]] = []
     lattice: list[list[float]] = []
+    charges: list[str] = []
+    unused: list[str] = []
     for number, (keyword, *words) in lines:
         keyword = keyword.lower()
         if keyword == "end":
@@ -67,6 +69,8 @@ def _parse_block(cut: FrameText) -> Frame:
             if keyword == "atom":
                 numbers.append(atomic_numbers[words[3].capitalize()])
                 atoms.append([float(word) for word in words[:3] + words[6:]])
+                charges.append(words[4])
+                unused.append(words[5])
             elif keyword == "lattice":
                 lattice.append([float(word) for word in words])
             else:
@@ -81,14 +85,23 @@ def _parse_block(cut: FrameText) -> Frame:
     if len(lattice) not in (0, 3):
         raise InputError(f"it has {len(lattice)} lattice lines. Give three for a periodic structure, or none.")
     columns = np.array(atoms)
-    return Frame(
+    return RawStructure(
         place=cut.place,
         numbers=np.array(numbers),
         positions=columns[:, :3],
         cell=np.array(lattice) if lattice else np.zeros((3, 3)),
         pbc=np.full(3, bool(lattice)),
         info=info,
-        arrays={"forces": columns[:, 3:]},
+        arrays={"forces": columns[:, 3:], **_optional_column("charges", charges), **_optional_column("unused", unused)},
         energy_unit="Hartree",
         length_unit="Bohr",
     )
+
+
+def _optional_column(key: str, words: list[str]) -> dict[str, np.ndarray]:
+    """The format demands this column, so a file that has nothing to put there fills it with zeros."""
+    try:
+        numbers = [float(word) for word in words]
+    except ValueError:
+        return {key: np.array(words)}
+    return {key: np.array(numbers)} if any(numbers) else {}

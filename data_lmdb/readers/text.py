@@ -8,16 +8,16 @@ from typing import NamedTuple, TextIO
 from ase.io.formats import open_with_compression
 
 from data_lmdb.errors import located
-from data_lmdb.readers.frame import Frame
+from data_lmdb.readers.raw import RawStructure
 
 
-class FrameText(NamedTuple):
-    parser: Callable[["FrameText"], Frame]
+class StructureText(NamedTuple):
+    parser: Callable[["StructureText"], RawStructure]
     place: str  # file and structure, for messages
     line: int  # the number of its first line in the file
     text: str
 
-    def parse(self) -> Frame:
+    def parse(self) -> RawStructure:
         with located(self.place):
             return self.parser(self)
 

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -75,9 +74,8 @@ def _inspect(parser: ArgumentParser) -> Callable[[Namespace], None]:
         if arguments.verify:
             Dataset(path).verify()
             logger.info("Every shard matches its checksum.")
-        data = open_data(path, read_options(arguments), require_labels=False)
-        summary = data.manifest.summary if isinstance(data, Dataset) else summarize(data)
-        print(json.dumps(asdict(summary)) if arguments.json else describe_data(summary))
+        summary = summarize(open_data(path, read_options(arguments), require_labels=False))
+        print(json.dumps(summary.to_json()) if arguments.json else describe_data(summary))
 
     return run
 

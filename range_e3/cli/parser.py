@@ -123,6 +123,8 @@ def add_read_options(parser: ArgumentParser, only: Sequence[str] = ()) -> None:
     special: dict[str, dict[str, Any]] = {
         "ignore_cell": {"type": bool | None, "metavar": "[true|false]"},
         "relative_to": {"type": tuple[str, ...] | None, "metavar": "[KEY,...]"},
+        "label_keys": {"type": dict[str, str] | None, "metavar": "{LABEL: KEY}"},
+        "label_units": {"type": dict[str, str] | None, "metavar": "{LABEL: UNIT}"},
     }
     for name in only or [field.name for field in fields(ReadOptions)]:
         parser.add_argument(f"--{name.replace('_', '-')}", help=helps[name], **special.get(name, {}))

@@ -14,7 +14,7 @@ from ase.data import atomic_masses
 
 from data_lmdb import InputError, ReadOptions, Structure, open_data
 from data_lmdb.readers import read_with_columns
-from data_lmdb.readers.frame import OTHER_CONSTRAINTS
+from data_lmdb.readers.raw import OTHER_CONSTRAINTS
 from data_lmdb.species import symbol_of
 from data_lmdb.topology import Topology
 from range_e3.md.config import MdConfig

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from data_lmdb import Summary
+from data_lmdb import LABELS, Summary
 from data_lmdb.species import symbol_of
 from range_e3.model.force_field import ForceField
 from range_e3.report.tables import printable
@@ -16,14 +16,13 @@ def describe_data(summary: Summary) -> str:
             "structures": f"{summary.structures} ({summary.periodic} periodic)",
             "atoms in each": _span(summary.atoms_range),
             "elements": ", ".join(summary.elements),
-            "with energy": summary.with_energy,
-            "with forces": summary.with_forces,
-            "with stress": summary.with_stress,
+            **{f"with {name}": count for name, count in summary.labelled.items() if count or LABELS[name].essential},
             "energy (eV/atom)": _span(summary.energy_per_atom_range),
             "force RMS (eV/Å)": "-" if summary.force_rms is None else f"{summary.force_rms:.4g}",
             "charge": _span(summary.charge_range),
             "spin multiplicity": _span(summary.spin_range),
             "metadata": ", ".join(summary.metadata_keys) or "-",
+            "dropped arrays": ", ".join(f"{key} ({count})" for key, count in summary.dropped.items()) or "-",
         }
     )
 

@@ -73,7 +73,7 @@ def _with_mesh(options: ModelConfig, splits: Splits) -> ModelConfig:
 
 
 def _require_labels(name: str, found: Summary, config: RunConfig) -> None:
-    counts = (found.with_energy, found.with_forces, found.with_stress)
+    counts = [found.labelled[label] for label in ("energy", "forces", "stress")]
     logger.info("%s: %d structures; %d with energy, %d with forces, %d with stress", name, found.structures, *counts)
     if not np.dot(counts, (config.train.energy_weight, config.train.forces_weight, config.train.stress_weight)):
         raise InputError(f"The {name} set has no label whose weight in the loss is above zero.")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import lmdb
 
 from data_lmdb.errors import InputError
-from data_lmdb.shard import IDENTITY_KEY
+from data_lmdb.store.shard import IDENTITY_KEY
 
 MAX_OPEN_SHARDS = 256  # per process, well within the usual limit of 1,024 open files
 

@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from data_lmdb.errors import InputError
-from data_lmdb.summary import Summary
+from data_lmdb.options import ReadOptions
+from data_lmdb.store.summary import Summary
 
 NAME = "manifest.json"
 FORMAT = "range-e3 shards"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardEntry:
+    """What the manifest knows of one shard."""
+
     file: str
     structures: int
     atoms: int
@@ -26,17 +29,30 @@ class ShardEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """The shards of a folder in the order of the data, what they hold, and how their sources were read."""
+
     shards: list[ShardEntry]
     summary: Summary
+    reading: ReadOptions  # version 1 does not record them, and gives the defaults
+    version: int = VERSION
 
     def write(self, folder: Path) -> None:
+        """Write it into a folder, and wait until it is on the disk."""
+        content = {
+            "format": FORMAT,
+            "version": self.version,
+            "shards": [asdict(entry) for entry in self.shards],
+            "summary": self.summary.to_json(),
+            "reading": self.reading.to_json(),
+        }
         with (folder / NAME).open("w", encoding="utf-8") as file:
-            json.dump({"format": FORMAT, "version": VERSION, **asdict(self)}, file, indent=1, allow_nan=False)
+            json.dump(content, file, indent=1, allow_nan=False)
             file.flush()
             os.fsync(file.fileno())
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
+        """The manifest in a folder. Unknown keys are ignored, so that later releases can add some."""
         path = folder / NAME
         if not folder.exists():
             raise InputError(f"{folder} does not exist. Check the path.")
@@ -49,9 +65,13 @@ class Manifest:
             if content["format"] != FORMAT:
                 raise ValueError(f"its format is not {FORMAT!r}")
             if content["version"] <= VERSION:
-                shards = [ShardEntry(**_known_fields(ShardEntry, entry)) for entry in content["shards"]]
-                return cls(shards=shards, summary=Summary(**_known_fields(Summary, content["summary"])))
-        except (OSError, ValueError, KeyError, TypeError) as error:
+                return cls(
+                    shards=[_shard_entry(entry) for entry in content["shards"]],
+                    summary=Summary.from_json(content["summary"]),
+                    reading=ReadOptions.from_json(content.get("reading", {})),
+                    version=content["version"],
+                )
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is damaged or unreadable ({error!r}). Copy or prepare it again.") from None
         raise InputError(
             f"{path} has format version {content['version']}, but this range-e3 reads up to version {VERSION}. "
@@ -59,6 +79,5 @@ class Manifest:
         )
 
 
-def _known_fields(kind: type, content: dict[str, Any]) -> dict[str, Any]:
-    """Later releases may add keys without a new version."""
-    return {field.name: content[field.name] for field in fields(kind) if field.name in content}
+def _shard_entry(values: dict[str, Any]) -> ShardEntry:
+    return ShardEntry(**{field.name: values[field.name] for field in fields(ShardEntry)})

@@ -6,22 +6,7 @@ from typing import overload
 
 import numpy as np
 
-from data_lmdb.dataset import Dataset
 from data_lmdb.errors import InputError
-from data_lmdb.opening import AdjustedDataset
-from data_lmdb.structure import Structure
-from data_lmdb.views import Subset
-
-
-def sizes_of(data: Sequence[Structure]) -> np.ndarray:  # [structures]
-    """The atom count of every structure; no record of a shard is decoded."""
-    if isinstance(data, Subset):
-        return sizes_of(data.data)[data.indices]
-    if isinstance(data, AdjustedDataset):
-        return data.dataset.sizes()
-    if isinstance(data, Dataset):
-        return data.sizes()
-    return np.fromiter((len(structure.numbers) for structure in data), np.int64, len(data))
 
 
 def plan_batches(

@@ -1,10 +1,13 @@
 """What a structure must satisfy to be worth training on."""
 
+import math
+
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
 from data_lmdb.errors import InputError
+from data_lmdb.labels import stated_weights
 from data_lmdb.neighbours.limits import search_box
 from data_lmdb.species import is_known
 from data_lmdb.structure import Structure
@@ -20,15 +23,17 @@ def check_atom_count(atoms: int) -> None:
 
 
 def check_values(structure: Structure) -> None:
-    """Refuse unknown elements and numbers that are not finite."""
+    """Refuse unknown elements, numbers that are not finite, and negative weights."""
     check_atom_count(len(structure.numbers))
     unknown = structure.numbers[~is_known(structure.numbers)]
     if len(unknown):
         raise InputError(f"it has the atomic number {unknown[0]}, where 1 to 118 is expected. Remove dummy atoms.")
-    for name in ("positions", "cell", "energy", "forces", "stress", "charge", "spin"):
+    for name in ("positions", "cell", *structure.labels, "charge", "spin"):
         value = getattr(structure, name)
-        if value is not None and not np.isfinite(value).all():
+        is_finite = math.isfinite(value) if isinstance(value, float) else np.isfinite(value).all()
+        if not is_finite:
             raise InputError(f"NaN or infinity in its {name}; finite numbers are expected. Remove this structure.")
+    stated_weights(structure.metadata)
 
 
 def check_geometry(structure: Structure) -> None:

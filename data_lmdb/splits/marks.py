@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from data_lmdb.dataset import Dataset
 from data_lmdb.errors import InputError
-from data_lmdb.opening import AdjustedDataset
+from data_lmdb.store.sets import as_set
 from data_lmdb.structure import Structure
 
 _SPELLINGS = {"train": ("train", "training"), "valid": ("valid", "val", "validation"), "test": ("test", "testing")}
@@ -14,10 +13,11 @@ _SPELLINGS = {"train": ("train", "training"), "valid": ("valid", "val", "validat
 
 def marked_sets(data: Sequence[Structure], source: str) -> dict[str, np.ndarray]:
     """The indices marked train, valid and test. All are empty if the key is absent or means something else."""
-    data = data.dataset if isinstance(data, AdjustedDataset) else data
+    data = as_set(data)
+    keys = data.metadata_keys()
     codes = {spelling: code for code, spellings in enumerate(_SPELLINGS.values()) for spelling in spellings}
     marks, unknown = np.full(len(data), -1, dtype=np.int8), None
-    if not isinstance(data, Dataset) or "split" in data.manifest.summary.metadata_keys:
+    if keys is None or "split" in keys:
         for index, structure in enumerate(data):
             if (mark := structure.metadata.get("split")) is not None:
                 marks[index] = codes.get(str(mark).lower(), -1)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_lmdb.downloads import download, download_member
+from data_lmdb.catalogue.downloads import download, download_member
 from data_lmdb.errors import InputError
 from data_lmdb.readers.files import Source, Splitter
-from data_lmdb.readers.formats import read_frames
+from data_lmdb.readers.formats import read_raw
 from data_lmdb.spellings import as_number
 from data_lmdb.structure import Structure
 
@@ -39,7 +39,7 @@ def fetch_set(name: str) -> list[Source]:
 
 
 def _ranks(path: Path) -> np.ndarray:  # [structures] the place of each in a fixed random order
-    count = sum(1 for _ in read_frames(path))
+    count = sum(1 for _ in read_raw(path))
     return np.argsort(np.random.RandomState(SEED).permutation(count))
 
 
@@ -56,7 +56,7 @@ def _listed(parts: np.ndarray, index: int, structure: Structure) -> str:
 
 
 def _by_molecule(path: Path) -> Splitter:
-    next(read_frames(path), None)  # an error page in place of the file shows here
+    next(read_raw(path), None)  # an error page in place of the file shows here
     return _molecule_split
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import lmdb
 import numpy as np
 
-from data_lmdb.manifest import ShardEntry
+from data_lmdb.store.manifest import ShardEntry
 
 IDENTITY_KEY, SIZES_KEY = b"identity", b"sizes"  # both sort after every record
 _TRANSACTION_BYTES = 16 * 2**20

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from data_lmdb.catalogue.named_sets import NAMED_SETS, fetch_set
 from data_lmdb.errors import InputError
-from data_lmdb.named_sets import NAMED_SETS, fetch_set
 from data_lmdb.readers import Source
 from data_lmdb.readers.formats import find_reader
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from data_lmdb.conditions import Condition
 from data_lmdb.errors import InputError, located
+from data_lmdb.splits.filters import Condition
 from data_lmdb.structure import Structure
 
 

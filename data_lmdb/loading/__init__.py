@@ -1,0 +1,1 @@
+"""Open a data set, and load it in batches."""

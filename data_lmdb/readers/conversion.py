@@ -1,0 +1,158 @@
+"""Convert a raw structure to a `Structure` in eV and Å."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase.stress import voigt_6_to_full_3x3_stress
+
+from data_lmdb import spellings
+from data_lmdb.errors import InputError
+from data_lmdb.labels import LABELS, Label, stated_weights
+from data_lmdb.options import SOURCE_UNIT, ReadOptions
+from data_lmdb.readers.keys import is_wanted, key_flag
+from data_lmdb.readers.raw import MOVE_MASK, OTHER_CONSTRAINTS, RawStructure
+from data_lmdb.species import BEAD_COLUMN, numbers_of
+from data_lmdb.spellings import agreed_value, as_number, as_numbers, charge_and_spin, matching_keys
+from data_lmdb.structure import Metadata, Structure
+from data_lmdb.units import energy_factor, is_one_system, length_factor, own_unit_factor
+
+# Metadata under these keys would clash with the structure's own values when it is written again.
+_RESERVED_KEYS = {*LABELS["energy"].spellings, *LABELS["stress"].spellings, *spellings.CHARGE, *spellings.SPIN}
+_ARRAY_TYPES = (np.ndarray, list, tuple, dict)
+
+
+class _FileUnits(NamedTuple):
+    energy: float  # eV
+    length: float  # Å
+
+
+def convert(
+    raw: RawStructure, label_keys: Mapping[str, list[str]], options: ReadOptions
+) -> tuple[Structure, list[str]]:
+    """The structure, and the keys of the arrays that it does not keep. `label_keys` come from `find_label_keys`."""
+    energy_unit = options.energy_unit or raw.energy_unit
+    units = _FileUnits(energy_factor(energy_unit), length_factor(options.length_unit or raw.length_unit))
+
+    labels = {}
+    kept = {MOVE_MASK, OTHER_CONSTRAINTS}  # constraints are not data, and dynamics reads them from the file
+    for name, keys in label_keys.items():
+        if not is_wanted(name, raw, options):
+            continue
+        try:
+            labels[name] = _label_value(LABELS[name], keys, raw, units, options)
+            kept.update(keys)
+        except InputError:
+            # A label that nobody asked for must not make the file unreadable. Its keys are listed as dropped.
+            if LABELS[name].essential or options.key_of(name) or name in (options.label_units or {}):
+                raise
+
+    charge, spin = charge_and_spin(raw.info, raw.arrays.get("initial_charges"))
+    metadata = _metadata(raw, options)
+    if units.energy != 1 and any(type(value) in (int, float) for value in metadata.values()):
+        metadata[SOURCE_UNIT] = energy_unit
+    if raw.numbers.dtype.kind == "f" and not (np.isfinite(raw.numbers).all() and (raw.numbers % 1 == 0).all()):
+        raise InputError("its atomic numbers are not whole numbers. Check which array holds them.")
+    if BEAD_COLUMN in raw.arrays and not raw.numbers.any():
+        kept.add(BEAD_COLUMN)
+    structure = Structure(
+        numbers=numbers_of(raw.numbers, raw.arrays),
+        positions=np.ascontiguousarray(raw.positions, dtype=np.float64) * units.length,
+        cell=np.ascontiguousarray(raw.cell, dtype=np.float64) * units.length,
+        pbc=raw.pbc,
+        charge=charge,
+        spin=spin,
+        metadata=metadata,
+        **labels,
+    )
+    structure_arrays = [key for key, value in raw.info.items() if isinstance(value, _ARRAY_TYPES)]
+    dropped = [key for key in (*raw.arrays, *structure_arrays, *raw.unread) if key not in kept]
+    return structure, dropped
+
+
+def _label_value(label: Label, keys: list[str], raw: RawStructure, units: _FileUnits, options: ReadOptions) -> Any:
+    """The value on which these keys agree, in the label's unit."""
+    factor = _unit_factor(label, raw, units, options)
+    candidates = {key: _stored_value(label, key, raw) * factor for key in keys}
+    present = ", ".join([*raw.info, *raw.arrays])
+    return agreed_value(candidates, f"Choose one with {key_flag(label.name)}. Keys present: {present}.")
+
+
+def _unit_factor(label: Label, raw: RawStructure, units: _FileUnits, options: ReadOptions) -> float:
+    """From the file's unit of a label to ours.
+
+    A label with units of its own takes the one that the options name, or else the file. Failing both it follows from
+    the energy and length units only if those form one system: beside kcal/mol and Å, a dipole may well be in Debye.
+    """
+    if not label.own_units:
+        return label.factor(*units)
+    stated = [str(raw.info[key]) for key in matching_keys(raw.info, label.unit_keys)]
+    unit = (options.label_units or {}).get(label.name, stated[0] if stated else None)
+    if unit is not None:
+        return own_unit_factor(label, unit)
+    if not is_one_system(*units):
+        raise InputError(f"its energy and length units do not settle the unit of {label.name}. Give --label-units.")
+    return label.factor(*units)
+
+
+def _stored_value(label: Label, key: str, raw: RawStructure) -> Any:
+    """The value under a key, in the label's shape and the file's unit."""
+    if label.name == "forces":
+        return _forces(key, raw.arrays[key])
+    if label.name == "stress":
+        return _stress(key, raw.info[key], raw.cell)
+    atoms = len(raw.numbers)
+    if not label.full_shape(atoms):
+        return as_number(key, raw.info[key])
+
+    is_column = label.per_atom and key in raw.arrays
+    numbers = as_numbers(key, raw.arrays[key] if is_column else raw.info[key])
+    if label.per_atom and not is_column and raw.occupied is not None and numbers.shape[:1] == raw.occupied.shape:
+        numbers = numbers[raw.occupied]
+    # The same numbers in another order, such as [3, 3, atoms], would be scrambled by reshaping.
+    shape = numbers.squeeze().shape
+    atoms_come_first = not label.per_atom or atoms == 1 or len(shape) <= 1 or shape[0] == atoms
+    if numbers.size != label.size(atoms) or not atoms_come_first:
+        raise InputError(
+            f"{key} has shape {numbers.shape}, where {label.name} needs {label.full_shape(atoms)}. "
+            "Name another key, or none, with --label-keys."
+        )
+    return np.ascontiguousarray(numbers.reshape(label.full_shape(atoms)))
+
+
+def _forces(key: str, value: np.ndarray) -> np.ndarray:  # [atoms, 3]
+    if value.shape[1:] != (3,):
+        raise InputError(f"{key} has shape {value.shape}, but forces need 3 columns. Name them with --forces-key.")
+    return np.ascontiguousarray(as_numbers(key, value))
+
+
+def _stress(key: str, value: Any, cell: np.ndarray) -> np.ndarray:  # [3, 3]
+    """The symmetric part of 6 or 9 numbers. A virial W gives σ = −W / V."""
+    numbers = as_numbers(key, value).ravel()
+    if numbers.size not in (6, 9):
+        raise InputError(
+            f"{key} holds {numbers.size} numbers, where 6 (xx yy zz yz xz xy) or 9 are expected. "
+            "Correct it, or give --stress-key none."
+        )
+    volume = abs(np.linalg.det(cell))
+    if not volume > 0:
+        raise InputError(f"it has {key}, but its cell has no volume. Give three cell vectors, or --stress-key none.")
+    tensor = voigt_6_to_full_3x3_stress(numbers) if numbers.size == 6 else numbers.reshape(3, 3)
+    tensor = (tensor + tensor.T) / 2
+    return -tensor / volume if "virial" in key.lower() else tensor
+
+
+def _metadata(raw: RawStructure, options: ReadOptions) -> Metadata:
+    """The texts, booleans and finite numbers of the structure, other than its energy, charge and spin."""
+    energy_spellings = raw.spellings.get("energy", ())
+    metadata: Metadata = {}
+    for key, value in raw.info.items():
+        scalar = value.item() if isinstance(value, np.generic) else value
+        if isinstance(scalar, float) and not math.isfinite(scalar):
+            stated_weights({key: scalar})  # refuses a weight, which would silently become 1 if it were left out
+            continue
+        is_reserved = key.lower() in _RESERVED_KEYS or key.lower() in energy_spellings or key == options.energy_key
+        if isinstance(scalar, str | int | float) and not is_reserved:
+            metadata[key] = scalar
+    return metadata

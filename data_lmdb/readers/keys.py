@@ -1,0 +1,73 @@
+"""Which keys of a raw structure hold its labels, and which only look as if they might."""
+
+import re
+
+import numpy as np
+
+from data_lmdb.labels import LABELS, Label, weight_keys_among
+from data_lmdb.options import NO_KEY, ReadOptions
+from data_lmdb.readers.raw import RawStructure
+
+_LIKE_ENERGY = re.compile(r"energ|^e_|^epbe|_e$|^e(tot|pot|dft)?$", re.IGNORECASE)
+_LIKE_STRESS = re.compile(r"stress|virial", re.IGNORECASE)
+_OTHER_VECTORS = re.compile(r"moment|^vel|dipole|magmom|spin|^pos|_pos|disp", re.IGNORECASE)
+_LABEL_SPELLED = {spelling: label.name for label in LABELS.values() for spelling in label.spellings}
+
+
+def find_label_keys(raw: RawStructure, options: ReadOptions) -> dict[str, list[str]]:
+    """The keys that each label is read from: the one that `options` names, or else those with a usual spelling.
+
+    A label without a key is left out.
+    """
+    label_spelled = dict(_LABEL_SPELLED) if raw.spellings else _LABEL_SPELLED
+    for name, spellings in raw.spellings.items():
+        label_spelled.update(dict.fromkeys(spellings, name))
+    usual: dict[str, list[str]] = {}
+    for key in {**raw.info, **raw.arrays}:
+        if key.lower() in label_spelled:
+            usual.setdefault(label_spelled[key.lower()], []).append(key)
+
+    found = {}
+    for name, label in LABELS.items():
+        named = options.key_of(name)
+        if named == NO_KEY:
+            continue
+        candidates = usual.get(name, []) if named is None else [named]
+        keys = [key for key in candidates if _can_hold(label, key, raw)]
+        if keys:
+            found[name] = keys
+    return found
+
+
+def _can_hold(label: Label, key: str, raw: RawStructure) -> bool:
+    """A label of the atoms is a column. Unless it is essential, it may be an array of the whole structure too."""
+    if not label.per_atom:
+        return key in raw.info
+    return key in raw.arrays or (key in raw.info and not label.essential)
+
+
+def is_wanted(name: str, raw: RawStructure, options: ReadOptions) -> bool:
+    """A molecule has no volume, so a stress stored with one means nothing."""
+    return name != "stress" or (not options.ignore_cell and bool(raw.pbc.any()))
+
+
+def lookalike_keys(name: str, raw: RawStructure) -> list[str]:
+    """The keys that could hold an essential label, whatever their spelling.
+
+    A model's own predictions, weights and the keys of other labels never do.
+    """
+    if name == "forces":
+        vectors = [key for key, array in raw.arrays.items() if array.shape[1:] == (3,) and array.dtype.kind == "f"]
+        keys = [key for key in vectors if not _OTHER_VECTORS.search(key)]
+    else:
+        pattern, sizes = (_LIKE_ENERGY, (1,)) if name == "energy" else (_LIKE_STRESS, (6, 9))
+        named_alike = {key: np.asarray(value) for key, value in raw.info.items() if pattern.search(key)}
+        keys = [key for key, value in named_alike.items() if value.dtype.kind in "if" and value.size in sizes]
+    weights = weight_keys_among(tuple(keys))
+    keys = [key for key in keys if key not in weights and not key.startswith("predicted_")]
+    return [key for key in keys if _LABEL_SPELLED.get(key.lower(), name) == name]
+
+
+def key_flag(name: str) -> str:
+    """The flag that names the key of a label."""
+    return f"--{name}-key" if LABELS[name].essential else "--label-keys"

@@ -1,0 +1,62 @@
+"""What every reader yields: one structure under the file's own keys and units."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.constraints import FixAtoms, FixCartesian
+
+MOVE_MASK = "move_mask"  # a column that is there if some coordinates are fixed
+OTHER_CONSTRAINTS = "other_constraints"  # a column that is there if ASE found any but fixed coordinates
+QM7X_SPELLINGS = {"energy": ("epbe0+mbd",), "forces": ("totfor",)}  # AQM uses the same
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RawStructure:
+    """One structure as its file has it: nothing is converted, and no key has been recognised as a label."""
+
+    place: str  # file and structure, for messages
+    numbers: np.ndarray  # [atoms]
+    positions: np.ndarray  # [atoms, 3]
+    cell: np.ndarray  # [3, 3]
+    pbc: np.ndarray  # [3]
+    info: dict[str, Any]  # values of the whole structure
+    arrays: dict[str, np.ndarray]  # [atoms, ...] each
+    energy_unit: str
+    length_unit: str
+    spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by label: keys of this format only
+    unread: tuple[str, ...] = ()  # the keys of arrays that the reader did not load
+    occupied: np.ndarray | None = None  # [rows] if arrays in `info` are padded: which of their rows are atoms
+
+
+def columns_of(atoms: Atoms) -> dict[str, np.ndarray]:
+    """Its arrays, and `MOVE_MASK` [atoms, 3] if some coordinates are fixed."""
+    columns = dict(atoms.arrays)
+    mobile = np.ones((len(atoms), 3), dtype=bool)
+    for constraint in atoms.constraints:
+        if isinstance(constraint, FixAtoms):
+            mobile[constraint.index] = False
+        elif isinstance(constraint, FixCartesian):
+            mobile[constraint.index] &= ~constraint.mask
+        else:
+            columns[OTHER_CONSTRAINTS] = np.ones(len(atoms), dtype=bool)
+    if not mobile.all():
+        columns[MOVE_MASK] = mobile
+    return columns
+
+
+def holds_vectors(key: str, value: Any, atoms: int) -> bool:
+    """Whether a value has one vector for each atom. The stress of three atoms has that shape too."""
+    if not isinstance(value, np.ndarray) or value.shape != (atoms, 3):
+        return False
+    return "stress" not in key.lower() and "virial" not in key.lower()
+
+
+def plain(value: np.ndarray) -> Any:
+    """A one-element array as a Python scalar; any other unchanged."""
+    if value.size != 1:
+        return value
+    scalar = value.item()
+    return scalar.decode(errors="replace") if isinstance(scalar, bytes) else scalar

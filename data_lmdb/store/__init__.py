@@ -1,0 +1,1 @@
+"""Data sets: what every one offers, and folders of LMDB shards."""
