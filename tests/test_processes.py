@@ -118,6 +118,22 @@ def log_of(folder):
 
 
 def test_two_ranks_train_the_model_of_one(run, recipe, tmp_path):
+    """With the defaults, SOAP in float32, whose eigenvectors amplify the rounding of a sum in another order.
+
+    Over two seeds, that moved the training loss by up to 0.05% and the forces by up to 1%. Giving each rank's mean the
+    same weight, as DistributedDataParallel does, moved the loss by 2 to 11% and the forces by 12 to 21%.
+    """
+    words = ["train", "--config", recipe, "--out"]
+    assert run(*words, tmp_path / "one")[0] == 0
+    result = torchrun(2, "-m", "range_e3", *words, tmp_path / "two")
+    assert result.returncode == 0, result.stderr
+    one, two = ([row["train_loss"] for row in log_of(tmp_path / name)] for name in ("one", "two"))
+    assert len(one) == 3 and two == pytest.approx(one, rel=0.01)
+    one, two = (range_e3.load(tmp_path / name)(collate(structures(44))).forces for name in ("one", "two"))
+    assert (two - one).norm() < 0.04 * one.norm()
+
+
+def test_two_ranks_train_the_very_weights_of_one_with_adam_in_float64(run, recipe, tmp_path):
     words = ["train", "--config", recipe, "--train.dtype", "float64", "--train.optimizer", "adam"]
     table = run(*words, "--out", tmp_path / "one")[1]
     result = torchrun(2, "-m", "range_e3", *words, "--out", tmp_path / "two")
