@@ -12,7 +12,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=[*PACKAGES, *(f"{name}.*" for name in PACKAGES)]),
-    package_data={"backbones.kernels": ["*.h", "*.c"], "range_e3.demo": ["*.xyz"]},
+    package_data={"backbones.kernels.backends.c": ["*.h", "*.c"], "range_e3.demo": ["*.xyz"]},
     install_requires=[
         "ase>=3.24",
         "e3nn>=0.6,<0.7",

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from backbones.activations import Silu
 from backbones.base import Features
 from backbones.kernels.kernel import Fusable
-from backbones.kernels.products import multiply
+from backbones.kernels.matmul import matmul_each
 
 
 class Linear(Fusable):
@@ -25,7 +25,7 @@ class Linear(Fusable):
         self.scale = gain / inputs**0.5
 
     def forward(self, values: Tensor) -> Tensor:  # [..., inputs] → [..., outputs]
-        return multiply([values], [self.weight], [self.scale], self.fused)[0]
+        return matmul_each([values], [self.weight], [self.scale], self.fused)[0]
 
 
 def apply_linears(linears: Sequence[Any], values: Sequence[Tensor]) -> Sequence[Any]:
@@ -33,7 +33,7 @@ def apply_linears(linears: Sequence[Any], values: Sequence[Tensor]) -> Sequence[
     present = [linear for linear in linears if linear is not None]
     inputs = [value for linear, value in zip(linears, values, strict=True) if linear is not None]
     weights, scales = [linear.weight for linear in present], [linear.scale for linear in present]
-    results = iter(multiply(inputs, weights, scales, all(linear.fused for linear in present)))
+    results = iter(matmul_each(inputs, weights, scales, all(linear.fused for linear in present)))
     return [None if linear is None else next(results) for linear in linears]
 
 
@@ -103,7 +103,7 @@ class ElementLinear(nn.Module):
         spread = [(features[irrep].unsqueeze(2) * mask).flatten(2) for irrep in irreps]
         weights, scales = [elements.pick(linear.weight) for linear in linears], [linear.scale for linear in linears]
         return dict(
-            zip(irreps, multiply(spread, weights, scales, all(linear.fused for linear in linears)), strict=True)
+            zip(irreps, matmul_each(spread, weights, scales, all(linear.fused for linear in linears)), strict=True)
         )
 
 

@@ -1,8 +1,10 @@
 """Both back ends against e3nn and dense einsums, up to second derivatives."""
 
 import os
+import re
 import subprocess
 import sys
+from dataclasses import dataclass
 from itertools import permutations
 from math import pi
 from pathlib import Path
@@ -15,12 +17,17 @@ from e3nn import o3
 
 from backbones.activations import GateFormula, Silu
 from backbones.base import natural_irreps
-from backbones.kernels import Kernel, compiler, set_fused
+from backbones.kernels import Kernel, set_fused
+from backbones.kernels.backends.c import compiler
+from backbones.kernels.backends.c.launch import CCompiled
+from backbones.kernels.backends.triton.launch import TritonCompiled
+from backbones.kernels.operations import FUNCTIONS
 from backbones.layers.contraction import SymmetricContraction, independent_products
 from backbones.layers.convolution import Convolution, convolution_paths
 from backbones.layers.geometry import PairGeometry
 from backbones.layers.pairs import PairInputs
 
+ROOT = Path(__file__).parents[1]
 BACK_ENDS = pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
 
 
@@ -43,7 +50,7 @@ def derivatives(function, inputs):
     generator = torch.Generator().manual_seed(1)
 
     def project(tensors):
-        weights = [torch.randn(t.shape, generator=generator, dtype=torch.float64).to(t.dtype) for t in tensors]
+        weights = [torch.randn(t.shape, generator=generator, dtype=torch.float64).to(t) for t in tensors]
         return sum((weight * (t + 0.1 * t.square())).sum() for weight, t in zip(weights, tensors, strict=True))
 
     outputs = list(function(*inputs))
@@ -61,6 +68,89 @@ def assert_same_to_second_order(function, oracle, inputs, dtype=torch.float64, t
 
 def test_the_fused_path_is_available():
     assert compiler.find_compiler() is not None
+
+
+@dataclass(frozen=True)
+class Applied:
+    function: str
+
+    def __call__(self, rows):
+        x = rows.read("x")
+        rows.add("y", rows.apply(self.function, x) * x * 0.3 + x * x + 0.7)
+
+
+@pytest.fixture(params=[CCompiled, TritonCompiled], ids=["c", "triton"])
+def compiled_back_end(request, monkeypatch):
+    """The back end, and a device that it runs on."""
+    if request.param is CCompiled:
+        return CCompiled, "cpu"
+    monkeypatch.setenv("RANGE_E3_TRITON", "1")
+    return TritonCompiled, "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_each_function_of_the_table_has_the_values_and_slopes_of_torchs(compiled_back_end, function):
+    back_end, device = compiled_back_end
+    x = torch.linspace(0.3 if function == "rsqrt" else -2.1, 2.5, 8, dtype=torch.float64, device=device).view(2, 4)
+    kernel, plain = Kernel(Applied(function), 4), Kernel(Applied(function), 4)
+    plain.fused = False
+    assert kernel.back_end(x) is back_end
+
+    def oracle(x):
+        applied = torch.where(x > 0, 1.0, 0.0) if function == "step" else getattr(torch, function)(x)
+        return [0.3 * (x * applied) + x**2 + 0.7]
+
+    for each in (kernel, plain):
+        assert_same_to_second_order(lambda x, each=each: each(x=x).values(), oracle, [x])
+
+
+@BACK_ENDS
+def test_an_unknown_function_is_answered_with_the_known_ones(fused):
+    kernel = Kernel(Applied("tan"))
+    kernel.fused = fused
+    with pytest.raises(ValueError, match="applies 'tan', but the functions are sigmoid, exp, sin"):
+        kernel(x=torch.ones(1, 1))
+
+
+def test_the_switch_prints_each_kernel_and_derivative_once(compiled_back_end, monkeypatch, capsys):
+    back_end, device = compiled_back_end
+    x = torch.ones(2, 1, device=device, requires_grad=True)
+    Kernel(Applied("cos"))(x=x)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setenv("RANGE_E3_PRINT_KERNELS", "1")
+    for _ in range(2):
+        Kernel(Applied("exp"))(x=x)["y"].sum().backward()
+    out, printed = capsys.readouterr()
+    assert out == "" and printed.count("Applied: 1 channels of torch.float32") == 2
+    assert "derivative of Applied" in printed and "in1: grad(y)" in printed and "out0: grad(x)" in printed
+    assert {CCompiled: "vec v1 = vec_exp(v0);", TritonCompiled: "v1 = tl.exp(v0)"}[back_end] in printed
+
+
+def test_the_documented_kernel_pools_and_its_page_lists_every_function():
+    page, names = (ROOT / "docs" / "kernels.md").read_text(encoding="utf-8"), {"__name__": __name__}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    outer = names["weights"][:, :, None] * names["values"][:, None]
+    torch.testing.assert_close(names["sums"], torch.stack([outer[:3].sum(0), outer[3:].sum(0)]))
+    assert all(f'`"{function}"`' in page for function in FUNCTIONS)
+
+
+def test_the_kernels_package_imports_no_physics():
+    imports = set()
+    for path in (ROOT / "backbones" / "kernels").rglob("*.py"):
+        imports.update(
+            re.findall(r"^\s*(?:from|import) ((?:backbones|e3nn|ase)\b\.?\w*)", path.read_text("utf-8"), re.M)
+        )
+    assert imports == {"backbones.kernels"}
+
+
+def test_plain_torch_gives_derivatives_after_a_first_call_in_inference_mode():
+    kernel, vectors = Kernel(PairGeometry(degree=5, functions=1, envelope_power=5)), torch.rand(3, 3)
+    kernel.fused = False
+    with torch.inference_mode():
+        kernel(vectors=vectors)
+    harmonics = kernel(vectors=vectors.requires_grad_())["harmonics"]
+    (slope,) = torch.autograd.grad(harmonics.square().sum(), vectors)
+    assert slope.abs().max() < 1e-3  # Σ Y² is the same in every direction
 
 
 @BACK_ENDS
@@ -265,9 +355,9 @@ print(round(Silu(4)(torch.ones(1, 4))[0, 0].item(), 4))
 
 
 def start(**environment):
-    command, root = [sys.executable, "-c", SILU_OF_ONE], Path(__file__).parents[1]
+    command = [sys.executable, "-c", SILU_OF_ONE]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, cwd=root, env=os.environ | environment, **pipes)
+    return subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, **pipes)
 
 
 def test_two_processes_fill_one_cache_and_a_third_compiles_nothing(tmp_path):

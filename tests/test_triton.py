@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import range_e3
 from backbones.base import natural_irreps
 from backbones.kernels import set_fused
-from backbones.kernels.triton_launch import TritonCompiled
+from backbones.kernels.backends.triton.launch import TritonCompiled
 from backbones.layers.convolution import Convolution, convolution_paths
 from backbones.layers.pairs import PairInputs
 from backbones.layers.tables import tabulate
@@ -108,7 +108,7 @@ from backbones.base import natural_irreps
 from backbones.layers.contraction import SymmetricContraction
 from backbones.layers.convolution import Convolution, convolution_paths
 from backbones.layers.geometry import CosineGeometry
-from backbones.kernels.triton_launch import TritonCompiled
+from backbones.kernels.backends.triton.launch import TritonCompiled
 from backbones.kernels.tracing import trace
 from range_e3.long_range.masters.scores import ScoreFormula
 
@@ -119,7 +119,7 @@ for formula, channels, dtype in (
     (CosineGeometry(1, 2, "exponential", 5.0), 1, torch.float64),
     (ScoreFormula(2, 1, False, True), 16, torch.float32),
 ):
-    compiled, counts = TritonCompiled(trace(formula).program, channels, dtype), None
+    compiled, counts = TritonCompiled(trace(formula).program, channels, dtype, 'sample'), None
     for order in range(3):
         real = "*fp32" if dtype == torch.float32 else "*fp64"
         types = {name: "*i64" if "index" in name else real for name in compiled.kernel.arg_names} | {"rows": "i32"}

@@ -1,25 +1,23 @@
-"""What a formula may say. Every back end implements `Rows`."""
+"""What a formula may say."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-import torch
-from e3nn import o3
 
 Block: TypeAlias = Any
-"""The components of one row and one channel. Use it like an array, and index or sum its leading axes only."""
+"""The components of one row and one channel. Use it like an array, and index or sum its leading axes only.
 
-Function: TypeAlias = Literal["sigmoid", "exp", "sin", "cos", "rsqrt", "reciprocal", "relu"]
+Blocks can be added, subtracted and multiplied, with each other and with numbers.
+"""
 
 SHARED = "(shared)"
-"""As `at`: the operand has one row, which all rows use."""
+"""As `at`: the input has one row, which all rows use."""
 
 
 class Rows(ABC):
-    """A loop over rows (pairs or atoms) and channels, seen from inside.
+    """A loop over rows and channels, seen from inside. It is implemented for tensors and for symbols.
 
     Operands are named as the keywords of the kernel's call. `at` names the index tensor that picks an operand's row;
     None is the loop's own row. An operand that is not `channelwise` has no channel axis: all channels read the same
@@ -35,26 +33,28 @@ class Rows(ABC):
         """Add to an output, which starts at zero. `output_row` gives its shape."""
 
     @abstractmethod
-    def couple(self, left: Block, right: Block, degree: int) -> Block:
-        """The part of the tensor product of two irreps that has the given degree."""
+    def bilinear(self, coefficients: np.ndarray, left: Block, right: Block) -> Block:
+        """result_k = Σ_ij coefficients_ijk left_i right_j. Generated code leaves out the coefficients that are zero."""
 
     @abstractmethod
-    def apply(self, function: Function, block: Block) -> Block:
-        """An element-wise function."""
+    def apply(self, function: str, block: Block) -> Block:
+        """An element-wise function: one of `operations.FUNCTIONS`, such as "exp" or "rsqrt"."""
 
     @abstractmethod
     def stack(self, blocks: Sequence[Block], axis: int = 0) -> Block:
         """Join blocks along a new axis."""
 
     def silu(self, block: Block) -> Block:
+        """x σ(x)."""
         return block * self.apply("sigmoid", block)
 
     def tanh(self, block: Block) -> Block:
+        """2 σ(2 x) - 1."""
         return self.apply("sigmoid", block * 2) * 2 - 1
 
 
 class Formula(Protocol):
-    """A frozen dataclass, so that equal formulas share their compiled code."""
+    """Says what happens to one row and one channel. It is a frozen dataclass, so equal ones share compiled code."""
 
     def __call__(self, rows: Rows) -> None: ...
 
@@ -62,12 +62,6 @@ class Formula(Protocol):
 
 
 def output_row(block_shape: Sequence[int], channels: int, channelwise: bool) -> tuple[int, ...]:
-    """The shape of one row of an output. Channels join the block's last axis: (masters, heads) → (masters, width)."""
+    """The shape of one row of an output. Channels join the block's last axis: (a, b) → (a, b × channels)."""
     *leading, last = block_shape or (1,)
     return (*leading, last * channels if channelwise else last)
-
-
-@cache
-def clebsch_gordan(left: int, right: int, degree: int) -> np.ndarray:
-    """Coefficients [2 left + 1, 2 right + 1, 2 degree + 1] that map unit-variance components to unit variance."""
-    return o3.wigner_3j(left, right, degree, dtype=torch.float64, device="cpu").numpy() * (2 * degree + 1) ** 0.5

@@ -1,43 +1,70 @@
 """A formula as straight-line scalar code, and its derivative as another such program.
 
-Programs are closed under reverse-mode differentiation, so forces and the double backward of training need no code of
-their own, and no intermediate value ever reaches memory.
+Programs are closed under reverse-mode differentiation, so first and second derivatives need no code of their own, and
+no intermediate value ever reaches memory.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from backbones.kernels.operations import Operation
 
 SHARED_ROW = -1  # as a place's `at`: the operand has one row
 
 
-class Place(NamedTuple):
-    """One component of an operand, in the row that `at` picks."""
+class Operand(NamedTuple):
+    """An input or an output of a program."""
 
-    slot: int
-    at: int | None
+    name: str
+    components: int  # in one row and channel
+    channelwise: bool
+
+    def row_length(self, channels: int) -> int:
+        """The numbers in one row of its tensor."""
+        return self.components * channels if self.channelwise else self.components
+
+    def gradient(self) -> Operand:
+        """The operand that holds this one's gradient."""
+        return self._replace(name=f"grad({self.name})")
+
+
+def input_variable(slot: int) -> str:
+    """What generated code calls an input."""
+    return f"in{slot}"
+
+
+def output_variable(slot: int) -> str:
+    """What generated code calls an output."""
+    return f"out{slot}"
+
+
+class Place(NamedTuple):
+    """One component of an operand, in one of its rows."""
+
+    slot: int  # the operand's position among the inputs, or among the outputs
+    at: int | None  # the position of the index that picks the row; None for the loop's own row
     component: int
 
 
-class Operand(NamedTuple):
-    components: int
-    channelwise: bool
+class Load(NamedTuple):
+    """A node that reads an input."""
+
+    place: Place
 
 
-def row_length(operand: Operand, channels: int) -> int:
-    return operand.components * (channels if operand.channelwise else 1)
+class Compute(NamedTuple):
+    """A node that applies an operation to earlier nodes."""
 
-
-class Node(NamedTuple):
-    operation: str
-    arguments: tuple[int, ...] = ()
-    constant: Any = None
-    """A `Place` for a load, a number for scale and shift."""
+    operation: Operation
+    arguments: tuple[int, ...]  # their positions in the program
+    constant: float | None = None
 
 
 class Symbol:
-    """A value in a program. Arithmetic on it records nodes."""
+    """The value of a node. Arithmetic on it records further nodes."""
 
     __slots__ = ("program", "node")
 
@@ -46,18 +73,18 @@ class Symbol:
 
     def __add__(self, other: Symbol | float) -> Symbol:
         if isinstance(other, Symbol):
-            return self.program.record(Node("add", (min(self.node, other.node), max(self.node, other.node))))
+            return self._commuting(Operation.ADD, other)
         if not isinstance(other, int | float):
             return NotImplemented
-        return self if other == 0 else self.program.record(Node("shift", (self.node,), float(other)))
+        return self if other == 0 else self.apply(Operation.SHIFT, float(other))
 
     def __mul__(self, other: Symbol | float) -> Symbol:
         if isinstance(other, Symbol):
-            return self.program.record(Node("multiply", (min(self.node, other.node), max(self.node, other.node))))
+            return self._commuting(Operation.MULTIPLY, other)
         if not isinstance(other, int | float):
             return NotImplemented
         # Coefficients that are 1 on paper arrive with rounding errors.
-        return self if abs(other - 1) < 1e-15 else self.program.record(Node("scale", (self.node,), float(other)))
+        return self if abs(other - 1) < 1e-15 else self.apply(Operation.SCALE, float(other))
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -67,122 +94,158 @@ class Symbol:
     def __rsub__(self, other: float) -> Symbol:
         return self * -1 + other
 
-    def apply(self, function: str) -> Symbol:
-        return self.program.record(Node(function, (self.node,)))
+    def apply(self, operation: Operation, constant: float | None = None) -> Symbol:
+        """An operation of one argument."""
+        return self.program.record(Compute(operation, (self.node,), constant))
 
-
-# dy/dx of each element-wise function, from its argument x and its value y. A step is flat.
-_SLOPES: dict[str, Callable[[Symbol, Symbol], Symbol]] = {
-    "sigmoid": lambda x, y: y * (1 - y),
-    "exp": lambda x, y: y,
-    "sin": lambda x, y: x.apply("cos"),
-    "cos": lambda x, y: x.apply("sin") * -1,
-    "rsqrt": lambda x, y: y * y * y * -0.5,
-    "reciprocal": lambda x, y: y * y * -1,
-    "relu": lambda x, y: x.apply("step"),
-}
+    def _commuting(self, operation: Operation, other: Symbol) -> Symbol:
+        """The arguments are sorted, so that a + b and b + a are one node."""
+        return self.program.record(Compute(operation, tuple(sorted((self.node, other.node)))))
 
 
 class Program:
+    """Nodes in the order of their evaluation, and the values that are added to the outputs.
+
+    `inputs` and `outputs` hold the operands that it uses, by slot. A derivative leaves some slots unused.
+    """
+
     def __init__(self) -> None:
         self.inputs: dict[int, Operand] = {}
         self.outputs: dict[int, Operand] = {}
-        self.nodes: list[Node] = []
+        self.nodes: list[Load | Compute] = []
         self.stores: dict[Place, Symbol] = {}
-        self._known: dict[Node, Symbol] = {}
+        self._known: dict[Load | Compute, Symbol] = {}
 
-    def record(self, node: Node) -> Symbol:
+    def record(self, node: Load | Compute) -> Symbol:
+        """Append a node, unless an equal one is there."""
         if node not in self._known:
             self._known[node] = Symbol(self, len(self.nodes))
             self.nodes.append(node)
         return self._known[node]
 
     def load(self, place: Place, operand: Operand) -> Symbol:
+        """Read a component of an input."""
         self.inputs[place.slot] = operand
-        return self.record(Node("load", (), place))
+        return self.record(Load(place))
 
     def store(self, place: Place, operand: Operand, value: Symbol) -> None:
+        """Add `value` to a component of an output."""
         self.outputs[place.slot] = operand
         self.stores[place] = value + self.stores.get(place, 0)
 
+    def operands(self) -> dict[str, Operand]:
+        """By their variables in generated code, in the order of a kernel's arguments."""
+        inputs = {input_variable(slot): self.inputs[slot] for slot in sorted(self.inputs)}
+        outputs = {output_variable(slot): self.outputs[slot] for slot in sorted(self.outputs)}
+        return inputs | outputs
+
     def stores_by_node(self) -> dict[int, list[Place]]:
-        places: dict[int, list[Place]] = {}
+        """Where each node's value goes. Most go nowhere."""
+        places = defaultdict(list)
         for place, symbol in self.stores.items():
-            places.setdefault(symbol.node, []).append(place)
+            places[symbol.node].append(place)
         return places
 
     def used_indices(self) -> list[int]:
-        places = [*self.stores, *(node.constant for node in self.nodes if node.operation == "load")]
-        return sorted({place.at for place in places if place.at is not None and place.at >= 0})
+        """The positions of the index tensors that pick a row to read or to write."""
+        places = [*self.stores, *(node.place for node in self.nodes if isinstance(node, Load))]
+        return sorted({place.at for place in places if place.at is not None and place.at != SHARED_ROW})
 
-    def live(self) -> list[bool]:
-        """Which nodes some store depends on."""
-        live = [False] * len(self.nodes)
-        for value in self.stores.values():
-            live[value.node] = True
-        for number in reversed(range(len(self.nodes))):
-            if live[number]:
-                for argument in self.nodes[number].arguments:
-                    live[argument] = True
+    def live_nodes(self) -> set[int]:
+        """Those that some store depends on."""
+        live = {symbol.node for symbol in self.stores.values()}
+        for number, node in reversed(list(enumerate(self.nodes))):
+            if number in live and isinstance(node, Compute):
+                live.update(node.arguments)
         return live
 
 
-def differentiate(program: Program, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> Program:
-    """The program that gives the gradients of the `wanted` inputs from the gradients of the `given` outputs.
+def differentiate(program: Program, wanted: Sequence[bool], given: Sequence[bool]) -> Program:
+    """The program that gives x̄ = Σ_y ȳ ∂y/∂x, for each `wanted` input x, from the ȳ of the `given` outputs y.
 
     Its inputs are those of `program`, then one gradient for each output. Its output n is the gradient of input n.
     """
     result = Program()
-    copies: dict[int, Symbol] = {}
-
-    def value(number: int) -> Symbol:
-        # Recomputed at first use, which keeps it near that use and in a register. Sums are too deep to recurse.
-        pending = [number]
-        while number not in copies:
-            node = program.nodes[pending[-1]]
-            if missing := [argument for argument in node.arguments if argument not in copies]:
-                pending.append(missing[0])
-            elif node.operation == "load":
-                copies[pending.pop()] = result.load(node.constant, program.inputs[node.constant.slot])
-            else:
-                copies[pending.pop()] = result.record(
-                    node._replace(arguments=tuple(copies[argument].node for argument in node.arguments))
-                )
-        return copies[number]
-
-    varies: list[bool] = []
-    for node in program.nodes:
-        inherits = node.operation != "step" and any(varies[argument] for argument in node.arguments)
-        varies.append(wanted[node.constant.slot] if node.operation == "load" else inherits)
-
-    seeds: dict[int, list[Place]] = {}
-    for place, stored in program.stores.items():
-        if given[place.slot]:
-            seeds.setdefault(stored.node, []).append(place)
-
+    values = _Recomputed(program, result)
+    varying, stores = _varying_nodes(program, wanted), program.stores_by_node()
     gradients: dict[int, Symbol] = {}
-    for number in reversed(range(len(program.nodes))):
-        if not varies[number]:
-            continue
-        for place in seeds.get(number, ()):
-            seed = result.load(place._replace(slot=len(wanted) + place.slot), program.outputs[place.slot])
-            gradients[number] = seed + gradients.get(number, 0)
+
+    def accumulate(number: int, term: Symbol) -> None:
+        gradients[number] = term + gradients.get(number, 0)
+
+    for number in sorted(varying, reverse=True):
+        for place in stores[number]:
+            if given[place.slot]:
+                slot = len(wanted) + place.slot
+                accumulate(number, result.load(place._replace(slot=slot), program.outputs[place.slot].gradient()))
         if number not in gradients:
             continue
         node, gradient = program.nodes[number], gradients.pop(number)
-        if node.operation == "load":
-            result.store(node.constant, program.inputs[node.constant.slot], gradient)
+        if isinstance(node, Load):
+            result.store(node.place, program.inputs[node.place.slot].gradient(), gradient)
+            continue
+        slope = node.operation.value.slope
+        assert slope is not None
         for position, argument in enumerate(node.arguments):
-            if not varies[argument]:
-                continue
-            slope: Symbol | float
-            if node.operation in ("add", "shift"):
-                slope = 1
-            elif node.operation == "scale":
-                slope = node.constant
-            elif node.operation == "multiply":
-                slope = value(node.arguments[1 - position])
-            else:
-                slope = _SLOPES[node.operation](value(argument), value(number))
-            gradients[argument] = gradient * slope + gradients.get(argument, 0)
+            if argument in varying:
+                accumulate(argument, gradient * slope(Site(values, node, number, position)))
     return result
+
+
+def _varying_nodes(program: Program, wanted: Sequence[bool]) -> set[int]:
+    """Those that have a slope with respect to a wanted input."""
+    varying: set[int] = set()
+    for number, node in enumerate(program.nodes):
+        if isinstance(node, Load):
+            varies = wanted[node.place.slot]
+        else:
+            varies = node.operation.value.slope is not None and not varying.isdisjoint(node.arguments)
+        if varies:
+            varying.add(number)
+    return varying
+
+
+class _Recomputed:
+    """The values of a program's nodes, within its derivative. Each is computed at its first use, to spare registers."""
+
+    def __init__(self, program: Program, derivative: Program) -> None:
+        self.program, self.derivative = program, derivative
+        self.copies: dict[int, Symbol] = {}
+
+    def __getitem__(self, number: int) -> Symbol:
+        pending = [number]  # sums are too deep to recurse
+        while number not in self.copies:
+            node = self.program.nodes[pending[-1]]
+            if isinstance(node, Load):
+                self.copies[pending.pop()] = self.derivative.load(node.place, self.program.inputs[node.place.slot])
+                continue
+            missing = [argument for argument in node.arguments if argument not in self.copies]
+            if missing:
+                pending.append(missing[0])
+            else:
+                arguments = tuple(self.copies[argument].node for argument in node.arguments)
+                self.copies[pending.pop()] = self.derivative.record(node._replace(arguments=arguments))
+        return self.copies[number]
+
+
+class Site:
+    """Where a slope ∂y/∂x is taken: at the node y, for its argument x. Only what the slope asks for is computed."""
+
+    def __init__(self, values: _Recomputed, node: Compute, number: int, position: int) -> None:
+        self._values, self._arguments, self._number, self._position = values, node.arguments, number, position
+        self.constant = node.constant
+
+    @property
+    def x(self) -> Symbol:
+        """The argument."""
+        return self._values[self._arguments[self._position]]
+
+    @property
+    def other(self) -> Symbol:
+        """The other one of two arguments."""
+        return self._values[self._arguments[1 - self._position]]
+
+    @property
+    def y(self) -> Symbol:
+        """The node's own value."""
+        return self._values[self._number]

@@ -10,8 +10,9 @@ import torch
 from e3nn.o3 import Irrep
 from torch import Tensor, nn
 
-from backbones.kernels.formula import Block, Rows, clebsch_gordan
+from backbones.kernels.formula import Block, Rows
 from backbones.kernels.kernel import Kernel
+from backbones.layers.coupling import clebsch_gordan, couple, coupled_degrees
 
 
 class Product(NamedTuple):
@@ -20,10 +21,6 @@ class Product(NamedTuple):
     factors: tuple[int, ...]
     inner: int
     degree: int
-
-
-def _coupled_degrees(left: int, right: int) -> range:
-    return range(abs(left - right), left + right + 1)
 
 
 def product_values(product: Product, basis: list[np.ndarray]) -> np.ndarray:  # each [2 l + 1, points]
@@ -41,14 +38,14 @@ def independent_products(edge_degree: int, correlation: int, degree: int) -> tup
     to compute, and are kept first.
     """
     degrees = range(edge_degree + 1)
-    pairs = [(pair, l) for pair in combinations_with_replacement(degrees, 2) for l in _coupled_degrees(*pair)]
+    pairs = [(pair, l) for pair in combinations_with_replacement(degrees, 2) for l in coupled_degrees(*pair)]
     candidates = [Product((degree,), degree, degree)] if degree <= edge_degree else []
     candidates += [Product(pair, l, degree) for pair, l in pairs if l == degree]
     candidates += [
         Product((*pair, last), l, degree)
         for pair, l in sorted(pairs, key=lambda entry: entry[1])
         for last in degrees
-        if degree in _coupled_degrees(l, last)
+        if degree in coupled_degrees(l, last)
     ]
     candidates = [p for p in candidates if len(p.factors) <= correlation and sum(p.factors) % 2 == degree % 2]
 
@@ -81,7 +78,7 @@ class ContractionFormula:
 
         @cache
         def head(factors: tuple[int, ...], inner: int) -> Block:
-            return basis[inner] if len(factors) == 1 else rows.couple(basis[factors[0]], basis[factors[1]], inner)
+            return basis[inner] if len(factors) == 1 else couple(rows, basis[factors[0]], basis[factors[1]], inner)
 
         # Products that end in the same coupling are weighted and summed first, and coupled once.
         groups: dict[tuple[int, tuple[int, ...], int], list[int]] = {}
@@ -90,7 +87,7 @@ class ContractionFormula:
         totals: dict[int, Block] = dict.fromkeys(self.targets, 0)
         for (inner, last, degree), numbers in sorted(groups.items()):
             mixed = sum(weights[number] * head(self.products[number].factors[:2], inner) for number in numbers)
-            totals[degree] = totals[degree] + (rows.couple(mixed, basis[last[0]], degree) if last else mixed)
+            totals[degree] = totals[degree] + (couple(rows, mixed, basis[last[0]], degree) if last else mixed)
         for degree in self.targets:
             rows.add(f"message_{degree}", totals[degree][:, None])
 

@@ -8,6 +8,7 @@ from e3nn.o3 import Irrep
 from torch import Tensor, nn
 
 from backbones.kernels.formula import Block, Rows
+from backbones.layers.coupling import couple
 from backbones.layers.pairs import BOTH_WAYS, PairInputs, PairKernel
 
 
@@ -46,9 +47,9 @@ class ConvolutionFormula:
             for number, (source, l, target) in enumerate(self.paths):
                 weight, edge = radial[number] * direction**l, harmonics[l**2 : (l + 1) ** 2]
                 if source.l == 0:  # one product with the weight instead of 2 l + 1
-                    messages[target].append(rows.couple(weight * features[source], edge, target.l))
+                    messages[target].append(couple(rows, weight * features[source], edge, target.l))
                 else:
-                    messages[target].append(weight * rows.couple(features[source], edge, target.l))
+                    messages[target].append(weight * couple(rows, features[source], edge, target.l))
             for target in self.targets:
                 rows.add(str(target), rows.stack(messages[target], axis=1), at=receiver)
 

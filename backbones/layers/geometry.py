@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from backbones.kernels.formula import Block, Rows, clebsch_gordan
+from backbones.kernels.formula import Block, Rows
+from backbones.layers.coupling import clebsch_gordan, couple
 
 
 def envelope(
@@ -27,7 +28,7 @@ def solid_harmonics(rows: Rows, vector: Block, degree: int) -> list[Block]:
     for l in range(2, degree + 1):
         # On e3nn's polar axis only the middle component is non-zero, and it must equal sqrt(2 l + 1).
         norm = sqrt((2 * l + 1) / (2 * l - 1)) / float(clebsch_gordan(l - 1, 1, l)[l - 1, 1, l])
-        harmonics.append(rows.couple(harmonics[-1], vector, l) * norm)
+        harmonics.append(couple(rows, harmonics[-1], vector, l) * norm)
     return harmonics[:degree]
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from math import comb, factorial
 from typing import Any
 
+import numpy as np
 from numpy.polynomial import Polynomial
 
-from backbones.kernels.formula import Block, Formula, Function, Rows
+from backbones.kernels.formula import Block, Formula, Rows
 from backbones.layers.geometry import Geometry
 
 DEGREE = 5  # four continuous derivatives, and a table small enough to stay in the cache
@@ -77,10 +78,10 @@ class _LookupRows(Rows):
     def add(self, *arguments: Any, **options: Any) -> None:
         self.rows.add(*arguments, **options)
 
-    def couple(self, left: Block, right: Block, degree: int) -> Block:
-        return self.rows.couple(left, right, degree)
+    def bilinear(self, coefficients: np.ndarray, left: Block, right: Block) -> Block:
+        return self.rows.bilinear(coefficients, left, right)
 
-    def apply(self, function: Function, block: Block) -> Block:
+    def apply(self, function: str, block: Block) -> Block:
         return self.rows.apply(function, block)
 
     def stack(self, blocks: Sequence[Block], axis: int = 0) -> Block:

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from backbones.activations import SILU_GAIN
-from backbones.kernels.formula import clebsch_gordan
 from backbones.layers.contraction import Product, SymmetricContraction, product_values
+from backbones.layers.coupling import clebsch_gordan
 from backbones.linear import ElementLinear, IrrepsLinear, Linear
 from data_lmdb import InputError, Structure, collate
 from range_e3.model.build import assemble

@@ -1,18 +1,19 @@
-"""The matrix products in C against torch in float64."""
+"""The matrix multiplications in C against torch in float64."""
 
 import pytest
 import torch
 
-from backbones.kernels import products
-from backbones.kernels.compiler import find_compiler, load_library
+from backbones.kernels.backends.c import matmul
+from backbones.kernels.backends.c.compiler import find_compiler, load_library, shipped_source
+from backbones.kernels.matmul import matmul_each
 
 
 @pytest.fixture(autouse=True)
 def always_in_c(monkeypatch):
     """The source is portable, so it is tested on processors that would not choose it too."""
-    library = load_library(products.SOURCE.read_text(), find_compiler()).run
-    monkeypatch.setattr(products, "_library", lambda: library)
-    monkeypatch.setattr(products, "SMALLEST", 1)
+    library = load_library(shipped_source("matmul.c"), find_compiler()).run
+    monkeypatch.setattr(matmul, "_function", lambda: library)
+    monkeypatch.setattr(matmul, "SMALLEST", 1)
     before = torch.get_num_threads()
     yield
     torch.set_num_threads(before)
@@ -30,7 +31,7 @@ def orders(function, tensors):
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 1, 1), (0, 5, 3), (7, 17, 33), (50, 128, 128), (37, 150, 200), (401, 48, 256)]
 )
-def test_products_and_two_derivatives_match_torch(threads, rows, inputs, outputs):
+def test_results_and_two_derivatives_match_torch(threads, rows, inputs, outputs):
     torch.manual_seed(0)
     torch.set_num_threads(threads)
     tensors = [
@@ -41,8 +42,8 @@ def test_products_and_two_derivatives_match_torch(threads, rows, inputs, outputs
     ]
 
     def ours(x, y, first, second):
-        results = products.multiply([x, y, x], [first, first, second], [0.5, -2.0, 0.1])
-        assert "Products" in results[0].grad_fn.name()
+        results = matmul_each([x, y, x], [first, first, second], [0.5, -2.0, 0.1])
+        assert "Matmuls" in results[0].grad_fn.name()
         return results
 
     expected = orders(lambda x, y, a, b: [0.5 * x @ a, -2 * y @ a, 0.1 * x @ b], [t.double() for t in tensors])
@@ -52,8 +53,8 @@ def test_products_and_two_derivatives_match_torch(threads, rows, inputs, outputs
 
 def test_a_gradient_that_was_not_asked_for_is_not_computed(monkeypatch):
     values, weight, counts = torch.ones(4, 3, requires_grad=True), torch.ones(3, 2, requires_grad=True), []
-    (result,), launch = products.multiply([values * 1], [weight], [1.0]), products._launch
-    monkeypatch.setattr(products, "_launch", lambda terms, *more: counts.append(len(terms)) or launch(terms, *more))
+    (result,), launch = matmul_each([values * 1], [weight], [1.0]), matmul.launch
+    monkeypatch.setattr(matmul, "launch", lambda terms, *more: counts.append(len(terms)) or launch(terms, *more))
     for asked in ([values], [weight], [values, weight]):
         torch.autograd.grad(result.sum(), asked, create_graph=True)
     assert counts == [1, 1, 2]
@@ -61,4 +62,4 @@ def test_a_gradient_that_was_not_asked_for_is_not_computed(monkeypatch):
 
 def test_mismatched_shapes_get_torchs_error():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
-        products.multiply([torch.ones(4, 3)], [torch.ones(5, 2)], [1.0])
+        matmul_each([torch.ones(4, 3)], [torch.ones(5, 2)], [1.0])

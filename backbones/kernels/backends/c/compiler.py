@@ -22,13 +22,17 @@ _GCC_FLAGS = ["-fexpensive-optimizations", "-fno-tree-ter", "-fno-tree-reassoc"]
 
 
 class Compiler(NamedTuple):
+    """A C compiler that works on this machine."""
+
     command: list[str]
-    macros: str
-    """Its predefined macros, which name its version and every feature of this processor that it uses."""
+    macros: str  # its predefined ones, which name its version and every feature of this processor that it uses
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if "__AVX512F__" in self.macros else 32 if "__AVX__" in self.macros else 16
+        """The width of the processor's vector registers."""
+        if "__AVX512F__" in self.macros:
+            return 64
+        return 32 if "__AVX__" in self.macros else 16
 
 
 @cache
@@ -43,7 +47,9 @@ def find_compiler() -> Compiler | None:
                 _run([*command, "-o", f"{folder}/probe.so"], "#include <math.h>\nint probe;")
         except (OSError, subprocess.CalledProcessError):
             continue
-        return Compiler(command if "__clang__" in macros else command + _GCC_FLAGS, macros)
+        if "__clang__" not in macros:
+            command += _GCC_FLAGS
+        return Compiler(command, macros)
     logger.warning("No working C compiler (%s): using the slower plain torch path. Install gcc or set CC.", name[0])
     return None
 
@@ -54,6 +60,7 @@ def _run(command: list[str], source: str) -> str:
 
 
 def cache_folder() -> Path:
+    """Where compiled kernels are kept between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "range-e3" / "kernels"
 
 
@@ -71,20 +78,31 @@ def _writable_folder() -> Path:
     return folder
 
 
+def shipped_source(name: str) -> str:
+    """The text of a C file beside this module."""
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
 def load_library(source: str, compiler: Compiler) -> ctypes.CDLL:
-    source = files("backbones.kernels").joinpath("prelude.h").read_text(encoding="utf-8") + source
+    """From the cache, or compiled into it. The source gets prelude.h, and may include runtime.h."""
+    # The headers are pasted in, so that the cache's key covers them.
+    source = shipped_source("prelude.h") + source.replace('#include "runtime.h"', shipped_source("runtime.h"))
     key = "\0".join([source, *compiler.command, *sorted(compiler.macros.splitlines())])
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.so"
     if not os.access(path, os.R_OK):
         path = _writable_folder() / path.name
-        # Built aside and renamed, so processes that fill the cache together never see half a file.
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            built = Path(folder) / path.name
-            try:
-                _run([*compiler.command, "-o", str(built)], source)
-            except subprocess.CalledProcessError as error:
-                raise RuntimeError(f"{compiler.command[0]} failed on a kernel:\n{error.stderr[-2000:]}") from None
-            with built.open("rb") as file:  # or a crash of the machine could leave an empty library in the cache
-                os.fsync(file.fileno())
-            built.replace(path)
+        _compile(source, compiler, path)
     return ctypes.CDLL(str(path))
+
+
+def _compile(source: str, compiler: Compiler, path: Path) -> None:
+    """Built aside and renamed, so processes that fill the cache together never see half a file."""
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        built = Path(folder) / path.name
+        try:
+            _run([*compiler.command, "-o", str(built)], source)
+        except subprocess.CalledProcessError as error:
+            raise RuntimeError(f"{compiler.command[0]} failed on a kernel:\n{error.stderr[-2000:]}") from None
+        with built.open("rb") as file:  # or a crash of the machine could leave an empty library in the cache
+            os.fsync(file.fileno())
+        built.replace(path)

@@ -1,4 +1,4 @@
-// Dense float32 matrix products for 32 registers of 16 lanes: a tile of 6 rows by 64 columns stays in 24 of them.
+// Dense float32 matrix multiplications for 32 registers of 16 lanes: a tile of 6 rows by 64 columns stays in 24 of them.
 #pragma GCC optimize("O3")
 #include <stdint.h>
 
@@ -13,7 +13,7 @@ typedef struct {
     const float *left, *right;
     int64_t rows, columns, depth, left_transposed, right_transposed, adds;
     double scale;
-} Product;
+} Matmul;
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
@@ -30,7 +30,7 @@ INLINE void transpose(vec *v) {
 }
 
 // Copy a part of the right operand into a panel that the first cache holds, padded with zeros to whole vectors.
-static void pack(const Product *p, int64_t first, int64_t depth, int64_t column, int64_t width, float panel[][PANEL]) {
+static void pack(const Matmul *p, int64_t first, int64_t depth, int64_t column, int64_t width, float panel[][PANEL]) {
     const int64_t along = p->right_transposed ? 1 : p->columns, across = p->right_transposed ? p->depth : 1;
     const float *right = p->right + first * along + column * across;
     for (int64_t c = 0; c < width; c += LANES) {
@@ -48,7 +48,7 @@ static void pack(const Product *p, int64_t first, int64_t depth, int64_t column,
     }
 }
 
-INLINE void tile(const Product *p, const int vectors, int64_t row, int64_t height, int64_t first, int64_t depth,
+INLINE void tile(const Matmul *p, const int vectors, int64_t row, int64_t height, int64_t first, int64_t depth,
                  int64_t column, int64_t width, float panel[][PANEL]) {
     const int64_t down = p->left_transposed ? 1 : p->depth, along = p->left_transposed ? p->rows : 1;
     const float *left[TILE_ROWS], scale = p->scale;
@@ -78,8 +78,8 @@ INLINE void tile(const Product *p, const int vectors, int64_t row, int64_t heigh
         for (int c = 0; c < width; c++) out[r * stride + c] = adds ? out[r * stride + c] + ragged[r][c] : ragged[r][c];
 }
 
-// Products of one shape are shared out alike, so those that add to one output need no barrier between them.
-static void multiply_share(const Product *p, int share, int shares) {
+// Multiplications of one shape are shared out alike, so those that add to one output need no barrier between them.
+static void multiply_share(const Matmul *p, int share, int shares) {
     const int64_t panels = (p->columns + PANEL - 1) / PANEL, tiles = (p->rows + TILE_ROWS - 1) / TILE_ROWS;
     int across = p->rows < BLOCK_ROWS * shares ? shares : 1;  // few rows are not worth packing a panel twice
     while (across > 1 && (shares % across || p->columns % (PANEL * across))) across--;
@@ -107,8 +107,8 @@ static void multiply_share(const Product *p, int share, int shares) {
             }
 }
 
-void run(const Product *products, int count, int shares) {
+void run(const Matmul *matmuls, int count, int shares) {
 #pragma omp parallel for schedule(static) num_threads(shares) if (shares > 1)
     for (int share = 0; share < shares; share++)
-        for (int n = 0; n < count; n++) multiply_share(products + n, share, shares);
+        for (int n = 0; n < count; n++) multiply_share(matmuls + n, share, shares);
 }

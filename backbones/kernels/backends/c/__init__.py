@@ -1,0 +1,1 @@
+"""Programs as C, with channels in the lanes of a vector."""

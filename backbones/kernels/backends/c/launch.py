@@ -1,0 +1,59 @@
+"""Run a program as C."""
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import ceil
+
+import torch
+from torch import Tensor
+
+from backbones.kernels.backends.c.compiler import find_compiler, load_library
+from backbones.kernels.backends.c.source import CEmitter
+from backbones.kernels.backends.compiled import Compiled, Loop, Shapes
+from backbones.kernels.program import Compute
+from backbones.kernels.tape import run_compiled
+
+LEAST_THREADED_WORK = 40_000  # vector operations; fewer finish before a second thread has woken
+USUAL_LANES = 16
+OUT_OF_RANGE, OUT_OF_MEMORY = 1, 2  # what `run` returns, as in runtime.h
+
+
+class CCompiled(Compiled):
+    """A program as a shared library. Its results repeat exactly at a fixed number of threads."""
+
+    comment = "//"
+
+    def generate(self) -> str:
+        compiler = find_compiler()
+        assert compiler is not None
+        self.compiler = compiler
+        return CEmitter(self.program, self.channels, self.dtype == torch.float32, compiler.vector_bytes).source()
+
+    def build(self, source: str) -> None:
+        self.function = load_library(source, self.compiler).run
+        costs = [node.operation.value.cost if isinstance(node, Compute) else 1 for node in self.program.nodes]
+        self.work_per_row = ceil(self.channels / USUAL_LANES) * sum(costs)
+
+    def run(self, loop: Loop, inputs: list[Tensor], output_shapes: Shapes) -> list[Tensor]:
+        outputs = [inputs[0].new_empty(output_shapes[slot]) for slot in self.output_slots]
+        run_compiled(partial(self._bind, loop.rows), [*inputs, *loop.indices], outputs)
+        return outputs
+
+    def _bind(self, rows: int, reads: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
+        """Fill in the struct `Call` of runtime.h."""
+        inputs, indices = reads[: len(self.input_slots)], reads[len(self.input_slots) :]
+        operands = [*inputs, *outputs]
+        threads = min(torch.get_num_threads(), rows) if rows * self.work_per_row > LEAST_THREADED_WORK else 1
+        fields = [rows, threads]
+        fields += [operand.data_ptr() for operand in operands]
+        fields += [operand.numel() // length for operand, length in zip(operands, self.row_lengths, strict=True)]
+        fields += [index.data_ptr() for index in indices]
+        return partial(self._call, struct.pack(f"{len(fields)}q", *fields))
+
+    def _call(self, packed: bytes) -> None:
+        status = self.function(packed)
+        if status == OUT_OF_RANGE:
+            raise IndexError("A kernel's index is out of range.")
+        if status == OUT_OF_MEMORY:
+            raise MemoryError("A kernel found no memory for the sums of its threads.")

@@ -1,0 +1,76 @@
+"""What the C and the Triton back end have in common at run time."""
+
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+from backbones.kernels.program import Program, differentiate
+
+PRINT_SWITCH = "RANGE_E3_PRINT_KERNELS"
+
+Shapes: TypeAlias = Sequence[Any]
+"""The shape of the tensor in each slot; None where there is none."""
+
+
+class Loop(NamedTuple):
+    """What a program and all its derivatives run over."""
+
+    rows: int
+    indices: Sequence[Tensor]  # each [rows], int64 and contiguous
+
+
+class Compiled(ABC):
+    """A program as machine code for one channel count and dtype. `title` heads its source when that is printed."""
+
+    comment: str  # what starts a comment in the back end's language
+
+    def __init__(self, program: Program, channels: int, dtype: torch.dtype, title: str) -> None:
+        self.program, self.channels, self.dtype, self.title = program, channels, dtype, title
+        self.input_slots, self.output_slots = sorted(program.inputs), sorted(program.outputs)
+        self.row_lengths = [operand.row_length(channels) for operand in program.operands().values()]
+        self._derivatives: dict[tuple[tuple[bool, ...], tuple[bool, ...]], Self] = {}
+        if program.stores:
+            source = self.generate()
+            if os.environ.get(PRINT_SWITCH) == "1":
+                print(self._legend(), source, sep="\n", file=sys.stderr)
+            self.build(source)
+
+    @abstractmethod
+    def generate(self) -> str:
+        """The program's source."""
+
+    @abstractmethod
+    def build(self, source: str) -> None:
+        """Make that source ready to run."""
+
+    @abstractmethod
+    def run(self, loop: Loop, inputs: list[Tensor], output_shapes: Shapes) -> list[Tensor]:
+        """From the contiguous tensors of `input_slots` to new ones for `output_slots`."""
+
+    def derivative(self, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> Self:
+        """The result of `differentiate`, which is compiled when it is first asked for."""
+        if (wanted, given) not in self._derivatives:
+            program = differentiate(self.program, wanted, given)
+            title = f"derivative of {self.title}"
+            self._derivatives[wanted, given] = type(self)(program, self.channels, self.dtype, title)
+        return self._derivatives[wanted, given]
+
+    def launch(self, loop: Loop, inputs: Sequence[Any], output_shapes: Shapes) -> tuple[Tensor | None, ...]:
+        """From a tensor or None in each input slot, to one in each output slot."""
+        outputs: list[Tensor | None] = [None] * len(output_shapes)
+        if self.output_slots:
+            written = self.run(loop, [inputs[slot].contiguous() for slot in self.input_slots], output_shapes)
+            for slot, tensor in zip(self.output_slots, written, strict=True):
+                outputs[slot] = tensor
+        return tuple(outputs)
+
+    def _legend(self) -> str:
+        lines = [f"{self.title}: {self.channels} channels of {self.dtype}"]
+        for number, (variable, operand) in enumerate(self.program.operands().items()):
+            lines.append(f"  operand {number}, {variable}: {operand.name}")
+        return "\n".join(f"{self.comment} {line}" for line in lines)
