@@ -11,7 +11,7 @@ from data_lmdb.neighbours.search import check_neighbours, find_pairs
 from data_lmdb.options import ReadOptions, adjust
 from data_lmdb.readers import read_structures
 from data_lmdb.splits.choosing import load_indices, random_split, select, split_by
-from data_lmdb.splits.marks import marked_sets
+from data_lmdb.splits.marks import mark_of, marked_sets
 from data_lmdb.store.dataset import Dataset
 from data_lmdb.store.sets import StructureSet, Subset, fingerprint, reading_of, sizes_of, summarize
 from data_lmdb.store.summary import Summary
@@ -40,6 +40,7 @@ __all__ = [
     "fingerprint",
     "load_batches",
     "load_indices",
+    "mark_of",
     "marked_sets",
     "open_data",
     "plan_batches",

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from data_lmdb import InputError, Structure, Subset, load_indices, random_split, select, split_by
+from data_lmdb import InputError, Structure, Subset, load_indices, marked_sets, random_split, select, split_by
 
 
 def chain(atoms, charge=0, **metadata):
@@ -28,6 +28,8 @@ DATA = [
         ("abs(charge) * 3 // 2 + spin / 2 >= 1.5", [2]),
         ("label == 'CC' and relaxed", [0]),
         ("atoms > 3", []),
+        ("relaxed == relaxed", [0, 1]),
+        ("atoms in {1, 1 - charge}", [2, 3]),
     ],
 )
 def test_conditions_select(condition, expected):
@@ -49,6 +51,17 @@ def test_conditions_select(condition, expected):
         ("label.lower() == 'cc'", "not allowed"),
         ("len(label) == 2", "not allowed"),
         ("label in 'CC'", "not allowed"),
+        ("label == 'CC' or 'CP'", "`'CP'` is text, where true or false"),
+        ("not (atoms == 1 or 2)", "`2` is a number, where true or false"),
+        ("label and atoms > 1", "`label` is 'CC', where true or false"),
+        ("0 < distance == 9.5", "structure 3, `distance` is absent"),
+        ("9 ** 9 ** 9 > 1", "not allowed"),
+        ("'%999999999999d' % 1 == label", "is text, where a number"),
+        ("__import__('os').getpid() > 0", "not allowed"),
+        ("atoms in [n for n in [1]]", "not allowed"),
+        ("atoms == 1; atoms == 2", "not a valid expression"),
+        pytest.param("-" * 1900 + "1 > 0", "not a valid expression", id="deep"),
+        pytest.param("atoms > 1" + " " * 2000, "2,000 characters", id="long"),
     ],
 )
 def test_bad_conditions_are_refused_with_their_cause(condition, cause):
@@ -124,3 +137,26 @@ def test_bad_indices_are_refused(tmp_path, content, cause):
         np.save(path := tmp_path / "i.npy", content)
     with pytest.raises(InputError, match=f"{path.name}.*{cause}"):
         load_indices(path, 5)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "train", "test"),
+    [
+        ([{"Split": "Train"}, {}, {"Split": "TESTING"}], [0], [2]),
+        ([{"set": "test"}, {"SET": "train"}, {"subset": "test"}], [1], [0, 2]),
+        ([{"set": "test", "split": "train"}, {"set": "test"}, {"split": "test", "Split": "train"}], [0], [1, 2]),
+        ([{"dataset": "training"}, {"dataset": "test"}, {}], [0], [1]),
+        ([{"dataset": "QM9"}, {"dataset": "test"}, {"set": 3}], [], []),
+    ],
+)
+def test_a_key_holds_marks_if_all_its_values_name_sets(metadata, train, test):
+    data = [chain(1, **entries) for entries in metadata]
+    marks = marked_sets(data, "data")
+    assert (marks["train"].tolist(), marks["test"].tolist()) == (train, test)
+    if test:
+        assert select(data, "split == 'Test'").tolist() == test
+
+
+def test_a_stray_value_beside_marks_is_refused():
+    with pytest.raises(InputError, match="data, structure 1 has set=tset"):
+        marked_sets([chain(1, set="test"), chain(1, set="tset")], "data")

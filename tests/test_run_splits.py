@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from data_lmdb import InputError, Structure, write_shards
+from data_lmdb import InputError, Structure, prepare, write_shards
 from range_e3.training import DataConfig
 from range_e3.training.splits import load_splits
 
@@ -35,7 +35,14 @@ def files(tmp_path, monkeypatch):
         ({"valid_where": "index > 2"}, [0, 1, 4, 7], [5], [3, 6]),
         ({"test": "marked", "valid": "./marked"}, [0, 1, 4, 7], [2, 5], [3, 6]),
         ({"test": "copy"}, [0, 1, 4, 7], [2, 5], [3, 6]),
-        ({"train_where": "split != 'test'", "valid": "plain"}, [0, 1, 2, 3, 4, 5, 7], list(range(8)), [6]),
+        ({"train_where": "split != 'test'", "valid": "plain"}, [0, 1, 2, 4, 5, 7], list(range(8)), [3, 6]),
+        ({"train_where": "split != 'Testing'", "valid_where": "split in ['val']"}, [0, 1, 4, 7], [2, 5], [3, 6]),
+        (
+            {"test_where": "'test' == split and index > 0", "valid_where": "split == 'VALID'"},
+            [0, 1, 4, 7],
+            [2, 5],
+            [3, 6],
+        ),
         ({"train_indices": "published.npy"}, [2, 3, 4], [5], [6]),
         (
             {"train": "plain", "test": "plain", "test_where": "index < 5", "valid_where": "index == 7"},
@@ -63,3 +70,19 @@ def test_an_unknown_mark_is_refused_unless_the_key_means_something_else():
         load_splits(DataConfig(train="typed"))
     write("folds", [1, 2, 3])
     assert len(load_splits(DataConfig(train="folds")).train) == 2
+
+
+def test_a_mistyped_set_in_a_condition_is_refused():
+    with pytest.raises(InputError, match="'tset' names no set"):
+        load_splits(DataConfig(train="marked", train_where="split != 'tset'"))
+
+
+@pytest.mark.parametrize("options", [{}, {"train_where": "split != 'test'"}, {"train_where": "set != 'Test'"}], ids=str)
+@pytest.mark.parametrize("source", ["input.data", "runner"])
+def test_runner_marks_keep_the_test_set_out_of_training(tmp_path, source, options):
+    block = "begin set={}\natom 0 0 0 H 0 0 0 0 0\natom 0 0 1 H 0 0 0 0 0\nenergy -1\nend\n".format
+    (tmp_path / "input.data").write_text("".join(map(block, ["test", "train"] * 5)))
+    prepare("input.data", "runner")
+    splits = load_splits(DataConfig(train=source, **options))
+    assert splits.test.indices.tolist() == [0, 2, 4, 6, 8]
+    assert sorted([*splits.train.indices, *splits.valid.indices]) == [1, 3, 5, 7, 9]

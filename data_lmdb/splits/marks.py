@@ -1,27 +1,76 @@
-"""Structures may name their own set under the metadata key `split`, as those of the named data sets do."""
+"""A structure may carry a mark that names its set, such as `split=test` or RuNNer's `set=test`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from data_lmdb.errors import InputError
 from data_lmdb.store.sets import as_set
-from data_lmdb.structure import Structure
+from data_lmdb.structure import Metadata, Structure
 
-_SPELLINGS = {"train": ("train", "training"), "valid": ("valid", "val", "validation"), "test": ("test", "testing")}
+SETS = ("train", "valid", "test")
+_SET_SPELLED = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "val", "validation"), "valid"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+# Keys match in any case. Where a structure has several, the earliest of these counts.
+_SURE_KEYS = ("split", "set")  # if one value names a set, so must all
+_KEYS = (*_SURE_KEYS, "data_split", "subset", "partition", "dataset", "data_set")
+
+
+def set_named(value: Any) -> str | None:
+    """The set that a text such as `Test` or `validation` names: train, valid or test. None for any other value."""
+    return _SET_SPELLED.get(value.strip().lower()) if isinstance(value, str) else None
+
+
+@lru_cache(maxsize=256)  # the structures of a data set have few different sets of keys
+def mark_keys_among(keys: tuple[str, ...]) -> tuple[str, ...]:
+    """Those of these metadata keys that may hold a mark, starting with the one that overrules the others."""
+    return tuple(_in_order(key for key in keys if key.lower() in _KEYS))
+
+
+def mark_of(metadata: Metadata) -> str | None:
+    """The set that one structure names, if any: train, valid or test."""
+    for key in mark_keys_among(tuple(metadata)):
+        name = set_named(metadata[key])
+        if name:
+            return name
+    return None
 
 
 def marked_sets(data: Sequence[Structure], source: str) -> dict[str, np.ndarray]:
-    """The indices marked train, valid and test. All are empty if the key is absent or means something else."""
+    """The indices marked train, valid and test. Messages call the data `source`.
+
+    A key holds marks if all its values name sets. So `split=3` for a fold, or `dataset=QM9`, marks nothing.
+    """
     data = as_set(data)
-    keys = data.metadata_keys()
-    codes = {spelling: code for code, spellings in enumerate(_SPELLINGS.values()) for spelling in spellings}
-    marks, unknown = np.full(len(data), -1, dtype=np.int8), None
-    if keys is None or "split" in keys:
+    codes: dict[str, np.ndarray] = {}  # by key: [structures] the place of each one's set in SETS, or -1
+    strays: dict[str, str] = {}  # by key: the first value that names no set
+    known_keys = data.metadata_keys()
+    if known_keys is None or mark_keys_among(tuple(known_keys)):
         for index, structure in enumerate(data):
-            if (mark := structure.metadata.get("split")) is not None:
-                marks[index] = codes.get(str(mark).lower(), -1)
-                unknown = unknown or (f"structure {index} has split={mark}" if marks[index] < 0 else None)
-    if unknown and (marks >= 0).any():
-        raise InputError(f"{source}, {unknown}, where others name their set. Write train, valid or test.")
-    return {name: np.flatnonzero(marks == code) for code, name in enumerate(_SPELLINGS)}
+            for key in mark_keys_among(tuple(structure.metadata)):
+                value = structure.metadata[key]
+                name = set_named(value)
+                if name is None:
+                    strays.setdefault(key, f"structure {index} has {key}={value}")
+                    continue
+                if key not in codes:
+                    codes[key] = np.full(len(data), -1, dtype=np.int8)
+                codes[key][index] = SETS.index(name)
+
+    marks = np.full(len(data), -1, dtype=np.int8)
+    for key in _in_order(codes):
+        if key not in strays:
+            marks = np.where(marks < 0, codes[key], marks)
+        elif key.lower() in _SURE_KEYS:
+            raise InputError(f"{source}, {strays[key]}, where others name their set. Write train, valid or test.")
+    return {name: np.flatnonzero(marks == code) for code, name in enumerate(SETS)}
+
+
+def _in_order(keys: Iterable[str]) -> list[str]:
+    """As in `_KEYS`. Lower case comes first, since that is what `prepare` writes for a named set."""
+    return sorted(keys, key=lambda key: (_KEYS.index(key.lower()), not key.islower()))
