@@ -1,16 +1,19 @@
 """Several structures as one set of tensors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from operator import attrgetter
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from data_lmdb.errors import InputError
-from data_lmdb.labels import LABELS, Label, stated_weights
+from data_lmdb.labels import ESSENTIAL_LABELS, LABELS, Label, stated_weights, weight_keys_among
 from data_lmdb.structure import Metadata, Structure
+
+Integers = TypeVar("Integers", np.ndarray, Tensor)
 
 
 class _Tensors:
@@ -47,6 +50,16 @@ class _Tensors:
         return leaves
 
 
+def winding(
+    first: Integers,  # [pairs]
+    second: Integers,  # [pairs]
+    shift: Integers,  # [pairs, axes]
+    image: Integers,  # [atoms, axes]
+) -> Integers:  # [pairs, axes] whole cells
+    """w = shift + image[first] − image[second]: the shift of a pair that remains once each atom is at its image."""
+    return shift + image[first] - image[second]
+
+
 @dataclass(frozen=True, eq=False)
 class Pairs(_Tensors):
     """A half neighbour list: each pair once, with vector = positions[second] - positions[first] + shift @ cell."""
@@ -62,18 +75,20 @@ class Pairs(_Tensors):
         return len(self.first)
 
     def vectors(self, batch: "Batch") -> Tensor:  # [pairs, 3] Å, float64
+        """From the first atom of each pair to its second, with gradients."""
         vectors = batch.positions.index_select(0, self.second) - batch.positions.index_select(0, self.first)
         return vectors + batch.translations(self.shift, self.first) if batch.may_be_periodic else vectors
 
     def lengths(self, batch: "Batch") -> np.ndarray:  # [pairs] Å
         """For a batch on the CPU, and without gradients. On a small molecule NumPy takes a third of torch's time."""
-        positions, first = batch.positions.detach().numpy(), self.first.numpy()
-        vectors = positions.take(self.second.numpy(), axis=0) - positions.take(first, axis=0)
+        positions = batch.positions.detach().numpy()
+        vectors = positions.take(self.second.numpy(), axis=0) - positions.take(self.first.numpy(), axis=0)
         if batch.pbc.numpy().any():
             vectors += batch.translations(self.shift, self.first).detach().numpy()
         return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
 
     def shorter_than(self, length: float, batch: "Batch") -> "Pairs":
+        """Those below this length (Å), without fragments. For a batch on the CPU."""
         (kept,) = (self.lengths(batch) < length).nonzero()
         columns = (self.first, self.second, self.shift)
         return Pairs(*(torch.from_numpy(column.numpy().take(kept, axis=0)) for column in columns))
@@ -113,7 +128,16 @@ class Fragments(_Tensors):
         """A link can lead to another image of its second fragment than the one that `image` picks."""
         assert self.links is not None
         pairs = self.links.pairs
-        return pairs.shift if self.image is None else pairs.shift + self.image[pairs.first] - self.image[pairs.second]
+        return pairs.shift if self.image is None else winding(pairs.first, pairs.second, pairs.shift, self.image)
+
+
+class Geometry(NamedTuple):
+    """One structure of a batch, as NumPy arrays."""
+
+    atoms: slice  # its rows in the batch
+    positions: np.ndarray  # [atoms, 3] Å
+    cell: np.ndarray  # [3, 3] Å
+    pbc: np.ndarray  # [3]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -181,90 +205,153 @@ class Batch(_Tensors):
         """Off the CPU it is not looked up, since the host would have to wait for the answer."""
         return not self.pbc.is_cpu or bool(self.pbc.any())
 
+    def geometries(self) -> Iterator[Geometry]:
+        """Each structure's share of the batch, on the host and in float64."""
+        positions = self.positions.detach().cpu().double().numpy()
+        cells = self.cell.detach().cpu().double().numpy()
+        pbcs = self.pbc.cpu().numpy()
+        start = 0
+        for index, size in enumerate(self.sizes.tolist()):
+            atoms = slice(start, start + size)
+            yield Geometry(atoms, positions[atoms], cells[index], pbcs[index])
+            start += size
+
     def structures(self) -> Iterator[Structure]:
         """Their elements and geometry, on the host."""
-        numbers, positions, cells, pbcs = (
-            tensor.detach().cpu().numpy() for tensor in (self.numbers, self.positions, self.cell, self.pbc)
-        )
-        start = 0
-        for size, cell, pbc in zip(self.sizes.tolist(), cells, pbcs, strict=True):
-            atoms = slice(start, start + size)
-            yield Structure(numbers=numbers[atoms], positions=positions[atoms], cell=cell, pbc=pbc)
-            start += size
+        numbers = self.numbers.cpu().numpy()
+        for atoms, positions, cell, pbc in self.geometries():
+            yield Structure(numbers=numbers[atoms], positions=positions, cell=cell, pbc=pbc)
 
     def translations(
         self,
         cells: Tensor,  # [rows, 3] whole cells
         atoms: Tensor | slice = slice(None),  # [rows] an atom of each row's structure; by default a row is an atom
     ) -> Tensor:  # [rows, 3] Å
+        """cells @ cell, with the cell of each row's structure."""
         if len(self) == 1:
             return cells.to(self.cell.dtype) @ self.cell[0]
         return (cells[:, :, None] * self.cell[self.structure[atoms]]).sum(1)
 
 
-def collate(structures: Sequence[Structure]) -> Batch:
+class BatchArrays(NamedTuple):
+    """The fields of a `Batch` that are neither labels nor derived, as NumPy arrays."""
+
+    numbers: np.ndarray
+    positions: np.ndarray
+    sizes: np.ndarray
+    cell: np.ndarray
+    pbc: np.ndarray
+    charge: np.ndarray
+    spin: np.ndarray
+
+
+_GEOMETRY_OF = attrgetter("numbers", "positions", "cell", "pbc", "charge", "spin", "metadata")
+_LABELS_OF = attrgetter(*LABELS)
+
+
+def collate(structures: Iterable[Structure]) -> Batch:
     """Join structures into a batch that shares no memory with them."""
     items = list(structures)  # a Dataset decodes on every pass
     if not items:
         raise InputError("A batch needs at least one structure, but none was given.")
-    sizes = [len(item.numbers) for item in items]
-    arrays = {
-        "numbers": np.concatenate([item.numbers for item in items]),
-        "positions": _row_major(np.concatenate([item.positions for item in items])),
-        "sizes": np.array(sizes, dtype=np.int64),
-        "cell": np.array([item.cell for item in items]),
-        "pbc": np.array([item.pbc for item in items]),
-        "charge": np.array([item.charge for item in items], dtype=np.float64),
-        "spin": np.array([item.spin for item in items], dtype=np.float64),
-    }
-    labels, present = {}, {}
-    for name, label in LABELS.items():
-        values = [getattr(item, name) for item in items]
+    if len(items) == 1 and not items[0].labels:
+        return _one_unlabelled(items[0])
+    numbers, positions, cells, pbcs, charges, spins, metadata = zip(*map(_GEOMETRY_OF, items), strict=True)
+    label_columns = zip(*map(_LABELS_OF, items), strict=True)
+    sizes = list(map(len, numbers))
+    arrays = BatchArrays(
+        _end_to_end(numbers),
+        _end_to_end(positions),
+        np.array(sizes, np.int64),
+        np.array(cells),
+        np.array(pbcs),
+        np.array(charges, np.float64),
+        np.array(spins, np.float64),
+    )
+    labels, present = {}, []
+    for label, values in zip(LABELS.values(), label_columns, strict=True):
         is_present = [value is not None for value in values]
-        if True in is_present:
-            labels[name] = _joined(label, values, sizes)
-        elif label.essential:
-            rows = len(arrays["numbers"]) if label.per_atom else len(items)
-            labels[name] = np.zeros((rows, *label.shape))
-        else:
-            continue
-        present[name] = is_present
-    return batch_from_arrays(arrays, labels, present, [item.metadata for item in items])
+        if label.essential or any(is_present):
+            labels[label.name] = _joined(label, values, is_present, sizes)
+            present.append(is_present)
+    return batch_from_arrays(arrays, labels, np.array(present), metadata)
 
 
-def batch_from_arrays(
-    arrays: Mapping[str, np.ndarray],  # numbers, positions, sizes, cell, pbc, charge and spin, as `Batch` has them
-    labels: Mapping[str, np.ndarray],  # zero where absent
-    present: Mapping[str, Any],  # by label, [structures] booleans
-    metadata: Sequence[Metadata],  # of each structure, for its weights; may be empty if there are none
-) -> Batch:
-    """A batch that takes over the memory of these row-major arrays."""
-    weights = {name: np.array(present[name], dtype=np.float64) for name in labels}
-    for index, entries in enumerate(metadata):
-        if entries:
-            for name, weight in stated_weights(entries).items():
-                if name in weights:
-                    weights[name][index] *= weight
-    sizes = arrays["sizes"]
+def _one_unlabelled(structure: Structure) -> Batch:
+    """What `collate` gives for it. A calculator asks at every step, so nothing is joined or weighed here."""
+    atoms = len(structure.numbers)
+    labels, has, weights = {}, {}, {}
+    for name in ESSENTIAL_LABELS:
+        label = LABELS[name]
+        labels[name] = torch.from_numpy(np.zeros((atoms if label.per_atom else 1, *label.shape)))
+        has[name] = torch.from_numpy(np.zeros(1, bool))
+        weights[name] = torch.from_numpy(np.zeros(1))
     return Batch(
-        structure=torch.from_numpy(np.arange(len(sizes), dtype=np.int64).repeat(sizes)),
-        labels={name: torch.from_numpy(values) for name, values in labels.items()},
-        has={name: torch.from_numpy(values.astype(bool)) for name, values in weights.items()},
-        weights={name: torch.from_numpy(values) for name, values in weights.items()},
-        pairs=None,
-        **{name: torch.from_numpy(array) for name, array in arrays.items()},
+        numbers=torch.from_numpy(structure.numbers.copy()),
+        positions=torch.from_numpy(structure.positions.copy()),
+        structure=torch.from_numpy(np.zeros(atoms, np.int64)),
+        sizes=torch.from_numpy(np.array([atoms], np.int64)),
+        cell=torch.from_numpy(structure.cell[None].copy()),
+        pbc=torch.from_numpy(structure.pbc[None].copy()),
+        charge=torch.from_numpy(np.array([structure.charge], np.float64)),
+        spin=torch.from_numpy(np.array([structure.spin], np.float64)),
+        labels=labels,
+        has=has,
+        weights=weights,
     )
 
 
-def _joined(label: Label, values: list[Any], sizes: list[int]) -> np.ndarray:  # [atoms or structures, ...]
-    """One label of all structures, with zeros where its value is None."""
-    filled = [
-        np.zeros(label.full_shape(atoms)) if value is None else value
-        for value, atoms in zip(values, sizes, strict=True)
-    ]
-    return _row_major(np.concatenate(filled)) if label.per_atom else np.array(filled, dtype=np.float64)
+def batch_from_arrays(
+    arrays: BatchArrays,
+    labels: Mapping[str, np.ndarray],  # zero where absent
+    present: np.ndarray,  # [labels, structures] bool
+    metadata: Sequence[Metadata],  # of each structure, for its weights; may be empty if there are none
+) -> Batch:
+    """A batch that takes over the memory of these row-major arrays."""
+    weights = present.astype(np.float64)
+    if any(metadata) and weight_keys_among(tuple(set().union(*metadata))):
+        weights *= _weight_table(labels, metadata)
+        present = weights > 0
+    label_tensors, has, weight_tensors = {}, {}, {}
+    for row, name in enumerate(labels):
+        label_tensors[name] = torch.from_numpy(labels[name])
+        has[name] = torch.from_numpy(present[row])
+        weight_tensors[name] = torch.from_numpy(weights[row])
+    numbers, positions, sizes, cell, pbc, charge, spin = map(torch.from_numpy, arrays)
+    structure = np.arange(present.shape[1]).repeat(arrays.sizes)
+    return Batch(
+        numbers=numbers,
+        positions=positions,
+        structure=torch.from_numpy(structure),
+        sizes=sizes,
+        cell=cell,
+        pbc=pbc,
+        charge=charge,
+        spin=spin,
+        labels=label_tensors,
+        has=has,
+        weights=weight_tensors,
+    )
 
 
-def _row_major(array: np.ndarray) -> np.ndarray:
-    """Concatenation keeps a column-major layout, which kernels that take raw pointers would misread."""
-    return np.ascontiguousarray(array)
+def _weight_table(names: Iterable[str], metadata: Sequence[Metadata]) -> np.ndarray:  # [labels, structures]
+    by_structure = list(map(stated_weights, metadata))
+    table = []
+    for name in names:
+        table.append([weights.get(name, 1.0) for weights in by_structure])
+    return np.array(table)
+
+
+def _joined(label: Label, values: Sequence[Any], is_present: list[bool], sizes: list[int]) -> np.ndarray:
+    """One label of all structures, as [atoms or structures, ...], with zeros where it is absent."""
+    if not any(is_present):
+        return np.zeros((sum(sizes) if label.per_atom else len(sizes), *label.shape))
+    if not all(is_present):
+        with_sizes = zip(values, sizes, strict=True)
+        values = [np.zeros(label.full_shape(atoms)) if value is None else value for value, atoms in with_sizes]
+    return _end_to_end(values) if label.per_atom else np.array(values, np.float64)
+
+
+def _end_to_end(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """A row-major copy. Concatenation keeps a column-major layout, which kernels with raw pointers would misread."""
+    return np.ascontiguousarray(np.concatenate(parts))

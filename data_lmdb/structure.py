@@ -1,6 +1,7 @@
 """One atomic structure with its labels, in eV and Å."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -37,22 +38,15 @@ class Structure:
 
     def __post_init__(self) -> None:
         atoms = len(self.numbers)
-        self._require_array("numbers", np.int64, (atoms,))
-        self._require_array("positions", np.float64, (atoms, 3))
-        self._require_array("cell", np.float64, (3, 3))
-        self._require_array("pbc", np.bool_, (3,))
-        for name, label in LABELS.items():
-            if getattr(self, name) is not None and (label.per_atom or label.shape):
-                self._require_array(name, np.float64, label.full_shape(atoms))
-
-    def _require_array(self, name: str, dtype: type, shape: tuple[int, ...]) -> None:
-        value = getattr(self, name)
-        array: np.ndarray = np.asarray(value, dtype)
-        if array.shape != shape:
-            atoms = len(self.numbers)
-            raise InputError(f"{name} has shape {array.shape}, but a structure of {atoms} atoms needs {shape}.")
-        if array is not value:
-            object.__setattr__(self, name, array)
+        for name, dtype, shape in _array_fields(atoms):
+            value = getattr(self, name)
+            if value is None:
+                continue
+            array = np.asarray(value, dtype)
+            if array.shape != shape:
+                raise InputError(f"{name} has shape {array.shape}, but a structure of {atoms} atoms needs {shape}.")
+            if array is not value:
+                object.__setattr__(self, name, array)
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -107,3 +101,17 @@ class Structure:
                 atoms.info[name] = value.flatten() if label.shape else value
         atoms.calc = SinglePointCalculator(atoms, **results)
         return atoms
+
+
+@lru_cache(maxsize=1024)
+def _array_fields(atoms: int) -> list[tuple[str, np.dtype, tuple[int, ...]]]:
+    """The name, type and shape of each array in a structure of so many atoms."""
+    real = np.dtype(np.float64)
+    geometry = [
+        ("numbers", np.dtype(np.int64), (atoms,)),
+        ("positions", real, (atoms, 3)),
+        ("cell", real, (3, 3)),
+        ("pbc", np.dtype(bool), (3,)),
+    ]
+    labels = [(name, real, label.full_shape(atoms)) for name, label in LABELS.items() if label.full_shape(atoms)]
+    return [*geometry, *labels]

@@ -1,6 +1,7 @@
 """Factors from the units of a file to eV and Å."""
 
 import re
+from functools import cache
 
 from ase import units
 
@@ -19,11 +20,13 @@ _ENERGY = {
 _LENGTH = {("Angstrom", "Ang", "A", "Å"): 1.0, ("Bohr", "a0"): units.Bohr, ("nm",): 10.0}
 
 
+@cache
 def energy_factor(unit: str) -> float:
     """One of this unit in eV."""
     return _factor(unit, _ENERGY, "energy")
 
 
+@cache
 def length_factor(unit: str) -> float:
     """One of this unit in Å."""
     return _factor(unit, _LENGTH, "length")

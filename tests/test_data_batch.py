@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from ase import Atoms
 
 from data_lmdb import InputError, Structure, collate
+from data_lmdb.store.records import decode_batch, encode
 
 ATOM = Structure(numbers=[8], positions=[[0, 0, 1]], energy=-100_000.001, charge=-1, spin=2)
 DIMER = Structure(
@@ -29,8 +32,17 @@ def test_absent_labels_are_zero_and_masked():
     assert (batch.stress[:, 0, 0].tolist(), batch.has_stress.tolist()) == ([0, 1], [False, True])
 
 
-def test_tensors_are_contiguous_float64_copies():
-    batch = collate([DIMER])
+BARE = replace(DIMER, forces=None, stress=None, charge=1, spin=2)
+
+
+def test_one_unlabelled_structure_collates_as_its_record_decodes():
+    expected = decode_batch([encode(BARE)], weighted=False)
+    torch.testing.assert_close(vars(collate([BARE])), vars(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("structure", [DIMER, BARE])
+def test_tensors_are_contiguous_float64_copies(structure):
+    batch = collate([structure])
     for tensor in (batch.positions, batch.cell, batch.charge, batch.spin, batch.energy, batch.forces, batch.stress):
         assert tensor.dtype == torch.float64 and tensor.is_contiguous()
     batch.positions.add_(1)

@@ -69,7 +69,7 @@ def test_a_large_graph_is_joined_in_any_order(order):
     nodes = np.random.default_rng(0).permutation(count) if order == "shuffled" else np.arange(count)
     first, second = (np.full(count - 1, count - 1), nodes[:-1]) if order == "star" else (nodes[:-1], nodes[1:])
     parts = connected_components(count, first, second, np.ones((count - 1, 3), dtype=np.int64))
-    assert not parts.label.any() and parts.endless.tolist() == [False]
+    assert not parts.of_node.any() and parts.endless.tolist() == [False]
     assert (parts.image[second] - parts.image[first] == 1).all()
 
 

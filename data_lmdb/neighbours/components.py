@@ -6,7 +6,9 @@ import numpy as np
 
 
 class Components(NamedTuple):
-    label: np.ndarray  # [nodes] each node's part, numbered in the order of their first nodes
+    """The parts of a graph."""
+
+    of_node: np.ndarray  # [nodes] each node's part, numbered in the order of their first nodes
     image: np.ndarray  # [nodes, axes] whole cells that bring each node beside those that it is joined to
     endless: np.ndarray  # [parts] whether some loop leads to another image, so that no such cells exist
 
@@ -23,7 +25,7 @@ def connected_components(
     """
     root = np.arange(nodes)
     image = np.zeros((nodes, shift.shape[1]), dtype=np.int64)
-    winds = np.zeros(nodes, dtype=bool)
+    winds = np.zeros(nodes, dtype=bool)  # true at some node of each endless part
     periodic = shift.shape[1] > 0
     while len(first):
         low, high = np.minimum(first, second), np.maximum(first, second)
@@ -33,10 +35,12 @@ def connected_components(
             step = np.zeros_like(image)  # the cells from each node's parent to it
             used = np.flatnonzero((parent[high] == low) & (low < high))
             step[high[used]] = shift[used] * np.sign(second[used] - first[used])[:, None]
-        while ((grandparent := parent[parent]) != parent).any():
+        grandparent = parent[parent]
+        while (grandparent != parent).any():  # each pass halves every path to a root
             if periodic:
                 step += step.take(parent, axis=0)
             parent = grandparent
+            grandparent = parent[parent]
 
         # From here on the edges join parts, each of which stands at its root.
         first_part, second_part = parent[first], parent[second]
@@ -44,12 +48,15 @@ def connected_components(
         if periodic:
             image += step.take(root, axis=0)
             shift = shift + step.take(first, axis=0) - step.take(second, axis=0)
-            winds[first_part[closed & ((shift[:, 0] | shift[:, 1] | shift[:, 2]) != 0)]] = True
+            crosses_a_face = (shift[:, 0] | shift[:, 1] | shift[:, 2]) != 0  # faster than `any` along short rows
+            winds[first_part[closed & crosses_a_face]] = True
         (remaining,) = (~closed).nonzero()
-        root, first, second, shift = parent[root], first_part[remaining], second_part[remaining], shift[remaining]
+        root = parent[root]
+        first, second, shift = first_part[remaining], second_part[remaining], shift[remaining]
 
     is_root = root == np.arange(nodes)
-    label = (is_root.cumsum() - 1)[root]
+    part_of_root = np.cumsum(is_root) - 1
+    of_node = part_of_root[root]
     endless = np.zeros(np.count_nonzero(is_root), dtype=bool)
-    endless[label[winds]] = True
-    return Components(label, image, endless)
+    endless[of_node[winds]] = True
+    return Components(of_node, image, endless)

@@ -1,6 +1,5 @@
 """Search for the pairs between fragments, which lie beyond the neighbour list."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.spatial import cKDTree
 
-from data_lmdb.batch import Batch
+from data_lmdb.batch import Batch, Geometry, winding
 from data_lmdb.neighbours.components import Components
 from data_lmdb.neighbours.limits import check_searchable, search_box
 
@@ -22,73 +21,78 @@ class Contacts(NamedTuple):
     length: np.ndarray  # [pairs] in any unit that ranks them
 
     def pick(self, chosen: np.ndarray) -> "Contacts":
+        """Those at these indices, or where this mask is true."""
         return Contacts(*(column[chosen] for column in self))
 
     def winding(self, image: np.ndarray) -> np.ndarray:  # [atoms, axes] → [pairs, axes]
-        """The shifts that remain once each atom has moved to its image."""
-        return self.shift[:, : image.shape[1]] + image[self.first] - image[self.second]
+        """Their windings. A batch without a cell has no axes."""
+        axes = image.shape[1]
+        return winding(self.first, self.second, self.shift[:, :axes], image)
 
 
 def find_contacts(batch: Batch, parts: Components, reach: float) -> Contacts | None:
-    """The pairs within reach that join two fragments, or a finite fragment and its image; None if there is none."""
-    if len(parts.endless) == len(batch) and (parts.endless.all() or not parts.image.size):
-        return None  # each structure is one molecule without a cell, or one endless fragment
-    positions, found = batch.positions.detach().cpu().numpy(), []
-    for atoms, whole, box, pbc in _whole_structures(batch, parts):
-        # The largest fragment is searched from outside, so a liquid with one stray molecule costs little.
-        label = parts.label[atoms]
-        largest = label[0] + np.bincount(label - label[0]).argmax()
-        searched = label != largest
-        if not parts.endless[largest] and _may_reach_its_image(whole[~searched], box, pbc, reach):
+    """The pairs within `reach` (Å) that join two parts, or a finite part and its image; None if there is none."""
+    one_part_each = len(parts.endless) == len(batch)
+    if one_part_each and (parts.endless.all() or not parts.image.size):
+        return None  # none of them has an image that it is not joined to
+    found = []
+    for geometry in batch.geometries():
+        atoms, positions, cell, pbc = geometry
+        box = search_box(cell, pbc)
+        # The largest part is searched from outside, so a liquid with one stray molecule costs little.
+        part = parts.of_node[atoms]
+        largest = part[0] + np.bincount(part - part[0]).argmax()
+        searched = part != largest
+        if not parts.endless[largest] and _may_reach_its_image(geometry, parts, ~searched, reach):
             searched[:] = True
         if searched.any():
-            check_searchable(positions[atoms][searched], box, pbc, reach, "Give the masters a shorter model.reach.")
-            near = _pairs_around(positions[atoms], box, pbc, searched, reach)
+            check_searchable(positions[searched], box, pbc, reach, "Give the masters a shorter model.reach.")
+            near = _pairs_around(positions, box, pbc, searched, reach)
             found.append(near._replace(first=near.first + atoms.start, second=near.second + atoms.start))
     if not found:
         return None
-    return links_among(Contacts(*map(np.concatenate, zip(*found, strict=True))), parts)
+    columns = zip(*found, strict=True)
+    return links_among(Contacts(*map(np.concatenate, columns)), parts)
 
 
 def links_among(near: Contacts, parts: Components) -> Contacts | None:
-    fragment = parts.label[near.first]
-    to_its_image = near.winding(parts.image).any(1) & ~parts.endless[fragment]
-    linking = (fragment != parts.label[near.second]) | to_its_image
+    """Those that join two parts, or a finite part and its image; None if there is none."""
+    part = parts.of_node[near.first]
+    to_its_image = near.winding(parts.image).any(1) & ~parts.endless[part]
+    linking = (part != parts.of_node[near.second]) | to_its_image
     return near.pick(linking) if linking.any() else None
 
 
 def may_touch_an_image(batch: Batch, parts: Components, reach: float) -> bool:
-    return parts.image.size > 0 and any(
-        _may_reach_its_image(whole, box, pbc, reach) for _, whole, box, pbc in _whole_structures(batch, parts)
-    )
-
-
-def shortest_tree(contacts: Contacts, label: np.ndarray) -> Contacts:
-    """The contacts of a minimum spanning forest over the fragments."""
-    by_length = contacts.pick(np.argsort(contacts.length, kind="stable"))
-    low, high = np.sort([label[by_length.first], label[by_length.second]], axis=0)
-    count = label.max() + 1
-    shortest = np.unique(low * count + high, return_index=True)[1]
-    # An edge's weight is its rank, which finds the contact again. It counts from 1, since 0 means no edge.
-    graph = coo_array((shortest + 1.0, (low[shortest].astype(np.int32), high[shortest].astype(np.int32))), (count,) * 2)
-    return by_length.pick(minimum_spanning_tree(graph).data.astype(np.int64) - 1)
-
-
-def _whole_structures(batch: Batch, parts: Components) -> Iterator[tuple[slice, np.ndarray, np.ndarray, np.ndarray]]:
-    """Of each structure: its atoms, their positions with each part made whole, its box and its pbc flags."""
-    positions, cells, pbcs = (tensor.detach().cpu().numpy() for tensor in (batch.positions, batch.cell, batch.pbc))
-    start = 0
-    for size, cell, pbc in zip(batch.sizes.tolist(), cells, pbcs, strict=True):
-        atoms, box = slice(start, start + size), search_box(cell, pbc)
-        yield atoms, positions[atoms] + parts.image[atoms] @ box if pbc.any() else positions[atoms], box, pbc
-        start += size
-
-
-def _may_reach_its_image(positions: np.ndarray, box: np.ndarray, pbc: np.ndarray, reach: float) -> bool:
-    if not pbc.any():
+    """False if every structure, with its parts made whole, is surely farther than `reach` (Å) from its images."""
+    if not parts.image.size:
         return False
-    dual = np.linalg.inv(box)[:, pbc]
-    return bool((np.ptp(positions @ dual, axis=0) + reach * np.linalg.norm(dual, axis=0) > 1).any())
+    return any(_may_reach_its_image(geometry, parts, slice(None), reach) for geometry in batch.geometries())
+
+
+def shortest_tree(contacts: Contacts, part_of_atom: np.ndarray) -> Contacts:
+    """The contacts of a minimum spanning forest over the parts."""
+    by_length = contacts.pick(np.argsort(contacts.length, kind="stable"))
+    low, high = np.sort([part_of_atom[by_length.first], part_of_atom[by_length.second]], axis=0)
+    count = part_of_atom.max() + 1
+    _, shortest = np.unique(low * count + high, return_index=True)  # of the contacts between each two parts
+    # An edge's weight is its rank, which finds the contact again. It counts from 1, since 0 means no edge.
+    ends = (low[shortest].astype(np.int32), high[shortest].astype(np.int32))
+    graph = coo_array((shortest + 1.0, ends), shape=(count, count))
+    ranks = minimum_spanning_tree(graph).data.astype(np.int64)
+    return by_length.pick(ranks - 1)
+
+
+def _may_reach_its_image(geometry: Geometry, parts: Components, chosen: np.ndarray | slice, reach: float) -> bool:
+    """Whether the chosen atoms of a structure, made whole, and the reach together span a cell in some direction."""
+    if not geometry.pbc.any():
+        return False
+    box = search_box(geometry.cell, geometry.pbc)
+    whole = geometry.positions + parts.image[geometry.atoms] @ box
+    dual = np.linalg.inv(box)[:, geometry.pbc]
+    extent = np.ptp(whole[chosen] @ dual, axis=0)  # in cells
+    margin = reach * np.linalg.norm(dual, axis=0)
+    return bool((extent + margin > 1).any())
 
 
 def _pairs_around(
@@ -101,7 +105,7 @@ def _pairs_around(
     """Each pair within reach that has a searched atom, once. vesin cannot search around some atoms only."""
     dual = np.linalg.inv(box)
     fractions = positions @ dual
-    home = np.floor(fractions).astype(np.int64) * pbc
+    home = np.where(pbc, np.floor(fractions), 0).astype(np.int64)  # the cell that each atom lies in
     margin = reach * np.linalg.norm(dual, axis=0)  # in cells
 
     # The images of the searched atoms that lie within reach of the cell, one axis at a time.
@@ -114,7 +118,8 @@ def _pairs_around(
         atom, cells = atom[row], cells[row]
         cells[:, axis] += steps[step]
 
-    wrapped, images = cKDTree(positions - home @ box), cKDTree(positions[atom] + cells @ box)
+    wrapped = cKDTree(positions - home @ box)
+    images = cKDTree(positions[atom] + cells @ box)
     near = wrapped.sparse_distance_matrix(images, reach, output_type="ndarray")
     first, second = near["i"], atom[near["j"]]
     shift = cells[near["j"]] + home[first]

@@ -21,7 +21,7 @@ BONDED, BROKEN = 1.35, 1.65
 
 
 def grouped(batch: Batch, pairs: Pairs, cutoff: float, reach: float, molecules: bool) -> Pairs:
-    """`pairs`, which are exactly those within the cutoff, with their fragments and molecules. Those are on the CPU."""
+    """`pairs`, which are exactly those within the cutoff, with what `find_pairs` adds. That is on the CPU."""
     fragments, bonded = None, None
     if molecules:
         parts, bonded = find_molecules(batch, pairs)
@@ -39,15 +39,22 @@ def joining_length(cutoff: float, reach: float) -> float:
 
 
 def find_fragments(batch: Batch, pairs: Pairs, cutoff: float, reach: float, margin: float = 0.0) -> Fragments:
-    """A `margin` (Å) shortens the pairs that join, and lengthens the links. `pairs` must be shortened already."""
-    joining, parts, radius = joining_length(cutoff, reach), joined_atoms(batch, pairs), cutoff
+    """What the pairs within the cutoff join, with links up to `reach`. All lengths are in Å.
+
+    A `margin` shortens the pairs that join, and lengthens the links. `pairs` must be shortened already.
+    """
+    joining = joining_length(cutoff, reach)
+    parts = joined_atoms(batch, pairs)
+    radius = cutoff
     # The radius grows in steps, so that a dense system has become one fragment before a long reach is searched.
     while True:
         radius = min(USUAL_REACH * radius, reach)
         contacts = find_contacts(batch, parts, radius + margin)
-        if contacts is not None and (close := contacts.length < joining - margin).any():
-            parts = _merged(parts, contacts.pick(close))
-            contacts = links_among(contacts, parts)
+        if contacts is not None:
+            joins = contacts.length < joining - margin
+            if joins.any():
+                parts = _merged(parts, contacts.pick(joins))
+                contacts = links_among(contacts, parts)
         if radius == reach:
             return _assemble(parts, contacts, joining, reach)
 
@@ -59,11 +66,13 @@ def find_molecules(batch: Batch, pairs: Pairs) -> tuple[Components, Fragments]:
     first, second, shift = pairs.first.numpy(), pairs.second.numpy(), pairs.shift.numpy()
     radii = covalent_radii[batch.numbers.numpy()]
     length = pairs.lengths(batch) / (radii[first] + radii[second])
-    (bonds,), (stretched,) = (length < BONDED).nonzero(), ((length >= BONDED) & (length < BROKEN)).nonzero()
+    (bonds,) = (length < BONDED).nonzero()
+    (stretched,) = ((length >= BONDED) & (length < BROKEN)).nonzero()
     axes = _axes(batch)
     parts = connected_components(len(radii), first[bonds], second[bonds], shift[bonds, :axes])
     links = None
-    if len(stretched) and (axes or len(parts.endless) > len(batch)):
+    several_molecules = len(parts.endless) > len(batch)
+    if len(stretched) and (axes > 0 or several_molecules):
         links = links_among(Contacts(first, second, shift, length).pick(stretched), parts)
     return parts, _assemble(parts, links, BONDED, BROKEN, radii)
 
@@ -74,14 +83,16 @@ def longest_link(elements: Sequence[int]) -> float:
 
 
 def joined_atoms(batch: Batch, pairs: Pairs) -> Components:
+    """The parts of the graph whose nodes are the atoms, and whose edges are these pairs."""
     first, second, shift = (column.cpu().numpy() for column in (pairs.first, pairs.second, pairs.shift))
     atoms, axes = len(batch.positions), _axes(batch)
     if not axes or len(first) < MANY_PAIRS:
         return connected_components(atoms, first, second, shift[:, :axes])
     # In a liquid or a solid a few of the pairs join nearly everything, and the others then tell nothing new.
     parts = connected_components(atoms, first[::THINNING].copy(), second[::THINNING].copy(), shift[::THINNING].copy())
-    label = np.where(parts.endless[parts.label], parts.label, -1 - np.arange(atoms))  # shared within endless parts only
-    (telling,) = ((label[first] != label[second]) | (first == second)).nonzero()
+    # Two atoms share a number here only if they are in the same endless part.
+    settled = np.where(parts.endless[parts.of_node], parts.of_node, -1 - np.arange(atoms))
+    (telling,) = ((settled[first] != settled[second]) | (first == second)).nonzero()
     return _merged(parts, Contacts(first, second, shift, np.zeros(len(first))).pick(telling))
 
 
@@ -92,34 +103,36 @@ def _axes(batch: Batch) -> int:
 
 def _joined_parts(parts: Components, contacts: Contacts) -> Components:
     """The graph whose nodes are the parts."""
-    ends = parts.label[contacts.first], parts.label[contacts.second]
+    ends = parts.of_node[contacts.first], parts.of_node[contacts.second]
     return connected_components(len(parts.endless), *ends, contacts.winding(parts.image))
 
 
 def _merged(parts: Components, contacts: Contacts) -> Components:
+    """The parts of the atoms, once these contacts join too."""
     larger = _joined_parts(parts, contacts)
-    larger.endless[larger.label[parts.endless]] = True
-    return Components(larger.label[parts.label], parts.image + larger.image[parts.label], larger.endless)
+    larger.endless[larger.of_node[parts.endless]] = True
+    return Components(larger.of_node[parts.of_node], parts.image + larger.image[parts.of_node], larger.endless)
 
 
 def _assemble(
     parts: Components, contacts: Contacts | None, joining: float, reach: float, radii: np.ndarray | None = None
 ) -> Fragments:
+    """With covalent `radii` [atoms], lengths are in sums of two of those."""
     image, links = parts.image, None
     if contacts is not None:
         # Moving linked fragments together along their shortest links leaves a shift only on the weakest link of a loop.
         # Offsets then never come from the difference of two nearly infinite conductances.
-        tree = shortest_tree(contacts, parts.label) if image.size else contacts
+        tree = shortest_tree(contacts, parts.of_node) if image.size else contacts
         groups = _joined_parts(parts, tree)
-        image = image + groups.image[parts.label]
+        image = image + groups.image[parts.of_node]
         unit = np.ones(len(contacts.first)) if radii is None else radii[contacts.first] + radii[contacts.second]
-        links = _seated(contacts, unit, groups.label)
+        links = _seated(contacts, unit, groups.of_node)
     needs_moving = image.any() and not parts.endless.all()
     return Fragments(
         joining=joining,
         reach=reach,
-        of_atom=torch.from_numpy(parts.label),
-        sizes=torch.from_numpy(np.bincount(parts.label)),
+        of_atom=torch.from_numpy(parts.of_node),
+        sizes=torch.from_numpy(np.bincount(parts.of_node)),
         endless=torch.from_numpy(parts.endless) if parts.endless.any() else None,
         image=torch.from_numpy(image) if needs_moving else None,
         links=links,
@@ -127,9 +140,12 @@ def _assemble(
 
 
 def _seated(contacts: Contacts, unit: np.ndarray, group: np.ndarray) -> Links:  # [links], [fragments]
-    sizes, order = np.bincount(group), np.argsort(group, kind="stable")
+    """The links, with seat = group × largest group + the fragment's place within its group."""
+    sizes = np.bincount(group)
+    starts = sizes.cumsum() - sizes
+    order = np.argsort(group, kind="stable")
     place = np.empty_like(group)
-    place[order] = np.arange(len(group)) - (sizes.cumsum() - sizes)[group[order]]
+    place[order] = np.arange(len(group)) - starts[group[order]]
     return Links(
         pairs=Pairs(*map(torch.from_numpy, contacts[:3])),
         unit=torch.from_numpy(unit),

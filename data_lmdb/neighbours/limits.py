@@ -37,22 +37,23 @@ def _search_box(cell_bytes: bytes, pbc_bytes: bytes) -> np.ndarray:
 def check_searchable(
     positions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float, advice: str = CHECK_UNITS
 ) -> None:
-    """Refuse, in linear time, a structure whose list would fill memory."""
+    """Refuse, in linear time, a structure whose list would fill memory. `advice` ends that message."""
     if not np.abs(positions).max(initial=0) < MAX_COORDINATE:
         raise InputError(f"a position is NaN or past the limit of {MAX_COORDINATE:g} Å. Check how it was made.")
     if len(positions) <= MAX_NEIGHBOURS and not pbc.any():
         return
     inverse = np.linalg.inv(box)
     heights = 1 / np.linalg.norm(inverse, axis=0)
-    if len(positions) * np.prod(2 * cutoff / heights[pbc] + 1) <= MAX_NEIGHBOURS:
+    images_within_cutoff = np.prod(2 * cutoff / heights[pbc] + 1)  # at most, of each atom
+    if len(positions) * images_within_cutoff <= MAX_NEIGHBOURS:
         return
 
     # Counting atoms in bins about one cutoff wide sees a dense lump in a large cell, which the mean density hides.
     widths = np.where(pbc, heights / np.maximum(1, heights // cutoff), cutoff)
     fractions = positions @ inverse
     bins = np.floor(np.where(pbc, fractions % 1, fractions) * heights / widths)
-    occupancy = np.unique(bins, axis=0, return_counts=True)[1]
-    density = (occupancy**2).sum() / len(positions) / widths.prod()
+    _, occupancy = np.unique(bins, axis=0, return_counts=True)
+    density = (occupancy**2).sum() / len(positions) / widths.prod()  # as the average atom sees it
     neighbours = density * 4 / 3 * np.pi * cutoff**3
     if neighbours > MAX_NEIGHBOURS:
         raise InputError(

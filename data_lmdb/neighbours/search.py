@@ -26,13 +26,14 @@ def find_pairs(
     """Every pair closer than the cutoff (Å), once and sorted by the first atom, on the batch's device.
 
     They come with the fragments that they join, linked up to `reach` (Å; by default 1.5 cutoffs). An infinite reach
-    leaves the fragments out. With `molecules`, the same is found for the covalent bonds among them.
+    leaves the fragments out. With `molecules`, the same is found for the covalent bonds among them. `method` auto
+    takes torch-cluster, if it is installed, for open structures that are not on the CPU.
     """
     if not 0 < cutoff < np.inf:
         raise InputError(f"The cutoff is {cutoff}. Give a positive length in Å.")
     if method == "auto":
-        on_device = batch.positions.device.type != "cpu" and not batch.pbc.any() and find_spec("torch_cluster")
-        method = "torch-cluster" if on_device else "vesin"
+        open_on_a_device = not batch.positions.is_cpu and not batch.pbc.any()
+        method = "torch-cluster" if open_on_a_device and find_spec("torch_cluster") else "vesin"
     if method not in ("vesin", "torch-cluster"):
         raise InputError(f"The neighbour method {method!r} is unknown. Choose auto, vesin or torch-cluster.")
     pairs = _vesin_pairs(batch, cutoff) if method == "vesin" else _cluster_pairs(batch, cutoff)
@@ -41,38 +42,24 @@ def find_pairs(
 
 
 def check_neighbours(structure: Structure, cutoff: float) -> None:
-    """Refuse now, without a search, what `find_pairs` would refuse later."""
+    """Refuse now, without a search, what `find_pairs` would refuse later for this cutoff (Å)."""
     check_searchable(structure.positions, search_box(structure.cell, structure.pbc), structure.pbc, cutoff)
 
 
-def _search_structure(
-    positions: np.ndarray,  # [atoms, 3]
-    cell: np.ndarray,  # [3, 3]
-    pbc: np.ndarray,  # [3]
-    cutoff: float,
-) -> tuple[np.ndarray, np.ndarray]:  # [pairs, 2], [pairs, 3]
-    """Atom indices and cell shifts of one structure's pairs, sorted by the first atom."""
-    box = search_box(cell, pbc)
-    check_searchable(positions, box, pbc, cutoff)
-    threads = torch.get_num_threads() if len(positions) >= THREADED_ATOMS else 1
-    search = vesin.NeighborList(cutoff=cutoff, full_list=False, sorted=True, n_threads=threads)
-    indices, shifts = search.compute(positions, box, pbc, "PS")
-    return indices, shifts
-
-
 def _vesin_pairs(batch: Batch, cutoff: float) -> Pairs:
-    positions, cells = (tensor.detach().cpu().double().numpy() for tensor in (batch.positions, batch.cell))
-    pbcs = batch.pbc.cpu().numpy()
-    all_indices, all_shifts, start = [], [], 0
-    for index, size in enumerate(batch.sizes.tolist()):
+    all_indices, all_shifts = [], []
+    for index, (atoms, positions, cell, pbc) in enumerate(batch.geometries()):
         with located(f"Structure {index} of the batch"):
-            indices, shifts = _search_structure(positions[start : start + size], cells[index], pbcs[index], cutoff)
-        all_indices.append(indices + start)
+            box = search_box(cell, pbc)
+            check_searchable(positions, box, pbc, cutoff)
+        threads = torch.get_num_threads() if len(positions) >= THREADED_ATOMS else 1
+        search = vesin.NeighborList(cutoff=cutoff, full_list=False, sorted=True, n_threads=threads)
+        indices, shifts = search.compute(positions, box, pbc, "PS")  # [pairs, 2], [pairs, 3]
+        all_indices.append(indices + atoms.start)
         all_shifts.append(shifts)
-        start += size
-    first, second = torch.from_numpy(np.concatenate(all_indices).T.copy())
-    shift = torch.from_numpy(np.concatenate(all_shifts, dtype=np.int64))
-    return Pairs(first, second, shift)
+    first, second = np.concatenate(all_indices).T.copy()
+    shift = np.concatenate(all_shifts, dtype=np.int64)
+    return Pairs(torch.from_numpy(first), torch.from_numpy(second), torch.from_numpy(shift))
 
 
 def _cluster_pairs(batch: Batch, cutoff: float) -> Pairs:
@@ -84,9 +71,9 @@ def _cluster_pairs(batch: Batch, cutoff: float) -> Pairs:
 
     positions = batch.positions.detach()
     if len(positions) > MAX_NEIGHBOURS or not (positions.abs() < MAX_COORDINATE).all():
-        for index, part in enumerate(positions.cpu().split(batch.sizes.tolist())):
+        for index, geometry in enumerate(batch.geometries()):
             with located(f"Structure {index} of the batch"):
-                check_searchable(part.numpy(), np.eye(3), np.zeros(3, dtype=bool), cutoff)
+                check_searchable(geometry.positions, np.eye(3), geometry.pbc, cutoff)
 
     # torch-cluster drops neighbours past its cap without a word, and on a GPU allocates the cap for every atom.
     cap = 128

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data_lmdb.batch import Batch, collate
+from data_lmdb.batch import Batch, collate, winding
 from data_lmdb.errors import InputError
 from data_lmdb.neighbours.components import Components
 from data_lmdb.neighbours.contacts import find_contacts, shortest_tree
@@ -16,6 +16,8 @@ GROWTH = 1.5  # of the radius within which a gap is looked for
 
 
 class Shape(NamedTuple):
+    """How far a structure extends, and how well it hangs together."""
+
     periodic_directions: int  # as the pbc flags have it
     endless_directions: int  # in which pairs within the cutoff lead on for ever
     gap: float  # Å: the longest step that it takes to join all fragments; zero for a single one
@@ -23,22 +25,26 @@ class Shape(NamedTuple):
 
 
 def shape_of(structure: Structure, cutoff: float) -> Shape:
+    """The shape that pairs within the cutoff (Å) give a structure."""
     batch = collate([structure])
     pairs = find_pairs(batch, cutoff, reach=np.inf)
     parts = joined_atoms(batch, pairs)
     endless_directions = 0
     if parts.endless.any():
-        loops = pairs.shift.numpy() + parts.image[pairs.first.numpy()] - parts.image[pairs.second.numpy()]
+        # Each pair that still winds closes a loop, and the loops span the endless directions.
+        loops = winding(pairs.first.numpy(), pairs.second.numpy(), pairs.shift.numpy(), parts.image)
         endless_directions = int(np.linalg.matrix_rank(loops.T @ loops))
-    gap = _gap(batch, parts, cutoff) if len(parts.endless) > 1 else 0.0
+    is_one_part = len(parts.endless) == 1
+    gap = 0.0 if is_one_part else _gap(batch, parts, cutoff)
     is_one_molecule = False
-    if len(parts.endless) == 1 and not endless_directions and longest_link(structure.numbers.tolist()) <= cutoff:
+    if is_one_part and not endless_directions and longest_link(structure.numbers.tolist()) <= cutoff:
         _, molecules = find_molecules(batch, pairs)
         is_one_molecule = len(molecules) == 1 and molecules.endless is None
-    return Shape(int(structure.pbc.sum()), endless_directions, gap, is_one_molecule)
+    return Shape(int(np.count_nonzero(structure.pbc)), endless_directions, gap, is_one_molecule)
 
 
 def _gap(batch: Batch, parts: Components, cutoff: float) -> float:
+    """The longest edge of the shortest tree that joins all parts."""
     radius = cutoff
     while True:
         try:
@@ -46,8 +52,8 @@ def _gap(batch: Batch, parts: Components, cutoff: float) -> float:
         except InputError:  # too many neighbours to search any farther, so this is a lower bound
             return radius
         radius *= GROWTH
-        if (
-            contacts is not None
-            and len((tree := shortest_tree(contacts, parts.label)).length) == len(parts.endless) - 1
-        ):
+        if contacts is None:
+            continue
+        tree = shortest_tree(contacts, parts.of_node)
+        if len(tree.length) == len(parts.endless) - 1:
             return float(tree.length.max())

@@ -25,8 +25,9 @@ def check_atom_count(atoms: int) -> None:
 def check_values(structure: Structure) -> None:
     """Refuse unknown elements, numbers that are not finite, and negative weights."""
     check_atom_count(len(structure.numbers))
-    unknown = structure.numbers[~is_known(structure.numbers)]
-    if len(unknown):
+    is_usable = is_known(structure.numbers)
+    if not is_usable.all():
+        unknown = structure.numbers[~is_usable]
         raise InputError(f"it has the atomic number {unknown[0]}, where 1 to 118 is expected. Remove dummy atoms.")
     for name in ("positions", "cell", *structure.labels, "charge", "spin"):
         value = getattr(structure, name)

@@ -74,6 +74,8 @@ def convert(
 def _label_value(label: Label, keys: list[str], raw: RawStructure, units: _FileUnits, options: ReadOptions) -> Any:
     """The value on which these keys agree, in the label's unit."""
     factor = _unit_factor(label, raw, units, options)
+    if len(keys) == 1:
+        return _stored_value(label, keys[0], raw) * factor
     candidates = {key: _stored_value(label, key, raw) * factor for key in keys}
     present = ", ".join([*raw.info, *raw.arrays])
     return agreed_value(candidates, f"Choose one with {key_flag(label.name)}. Keys present: {present}.")

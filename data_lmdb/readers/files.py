@@ -186,5 +186,6 @@ def _convert_all(
             if splitter:
                 structure.metadata["split"] = splitter(index, structure)
         converted.structures.append(structure)
-        converted.dropped.update(dropped)
+        for key in dropped:
+            converted.dropped[key] += 1
     return converted, census

@@ -45,46 +45,49 @@ def _keyword(line: str) -> str:
 
 
 def _parse_block(cut: StructureText) -> RawStructure:
-    numbered = enumerate(map(str.split, cut.text.split("\n")), start=cut.line)
-    lines = ((number, words) for number, words in numbered if words and not words[0].startswith("#"))
-    # n2p2 marks its splits as in `begin set=train`.
-    info: dict[str, Any] = dict(word.split("=", 1) for word in next(lines)[1][1:])
+    opening, *lines = cut.text.split("\n")
+    # n2p2 marks its sets as in `begin set=train`.
+    info: dict[str, Any] = dict(word.split("=", 1) for word in opening.split()[1:])
     numbers: list[int] = []
-    atoms: list[list[float]] = []
+    vectors: list[float] = []  # the position and the force of each atom
     lattice: list[list[float]] = []
     charges: list[str] = []
     unused: list[str] = []
-    for number, (keyword, *words) in lines:
-        keyword = keyword.lower()
+    for number, line in enumerate(lines, start=cut.line + 1):
+        words = line.split()
+        if not words or words[0].startswith("#"):
+            continue
+        keyword = words[0].lower()
         if keyword == "end":
             break
         if keyword == "comment":
-            info["comment"] = " ".join([info.get("comment", ""), *words]).strip()
+            info["comment"] = " ".join([info.get("comment", ""), *words[1:]]).strip()
             continue
         if keyword not in _LAYOUTS or keyword in info:
             raise InputError(f"line {number} has an unknown or repeated `{keyword}`. Remove it, or add an `end`.")
-        try:
-            if len(words) != _LAYOUTS[keyword].count(" "):
-                raise ValueError
+        try:  # a wrong number of words fails to unpack
             if keyword == "atom":
-                numbers.append(atomic_numbers[words[3].capitalize()])
-                atoms.append([float(word) for word in words[:3] + words[6:]])
-                charges.append(words[4])
-                unused.append(words[5])
+                _, x, y, z, element, charge, unused_word, fx, fy, fz = words
+                numbers.append(atomic_numbers[element.capitalize()])
+                vectors += map(float, (x, y, z, fx, fy, fz))
+                charges.append(charge)
+                unused.append(unused_word)
             elif keyword == "lattice":
-                lattice.append([float(word) for word in words])
+                _, x, y, z = words
+                lattice.append([float(x), float(y), float(z)])
             else:
-                info[keyword] = float(words[0])
+                _, value = words
+                info[keyword] = float(value)
         except (ValueError, KeyError):
-            found = " ".join([keyword, *words])[:160]
+            found = " ".join(words)[:160]
             raise InputError(f"line {number} is {found!r}. Write it as `{_LAYOUTS[keyword]}`.") from None
     else:
         raise InputError("the file is truncated: `end` is missing. Copy it again, or remove the incomplete structure.")
 
-    check_atom_count(len(atoms))
+    check_atom_count(len(numbers))
     if len(lattice) not in (0, 3):
         raise InputError(f"it has {len(lattice)} lattice lines. Give three for a periodic structure, or none.")
-    columns = np.array(atoms)
+    columns = np.array(vectors).reshape(-1, 6)
     return RawStructure(
         place=cut.place,
         numbers=np.array(numbers),
@@ -101,7 +104,7 @@ def _parse_block(cut: StructureText) -> RawStructure:
 def _optional_column(key: str, words: list[str]) -> dict[str, np.ndarray]:
     """The format demands this column, so a file that has nothing to put there fills it with zeros."""
     try:
-        numbers = [float(word) for word in words]
+        numbers = list(map(float, words))
     except ValueError:
         return {key: np.array(words)}
     return {key: np.array(numbers)} if any(numbers) else {}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from data_lmdb.batch import Batch, batch_from_arrays
+from data_lmdb.batch import Batch, BatchArrays, batch_from_arrays
 from data_lmdb.errors import InputError
 from data_lmdb.labels import LABELS
 from data_lmdb.structure import Metadata, Structure
@@ -26,9 +26,11 @@ _PBC_BITS = np.array([1, 2, 4])
 _PBC = (np.arange(8)[:, None] & _PBC_BITS) > 0  # [the three bits, 3]
 # These labels have a flag and a place of their own. Any other goes into a block that carries its name.
 _FLAG_OF = {"energy": _ENERGY, "forces": _FORCES, "stress": _STRESS}
+_HAS_FLAG = (np.array([*_FLAG_OF.values()])[:, None] & np.arange(256)) > 0  # [those labels, a record's flags]
 
 _REAL_BYTES, _VECTOR_BYTES, _MATRIX_BYTES, _NUMBER_BYTES = 8, 24, 72, 2
 _ZERO_MATRIX = bytes(_MATRIX_BYTES)
+_JSON = json.JSONDecoder()  # `json.loads` would look for white space around every record's metadata
 
 
 def encode(structure: Structure, other_labels: Collection[str] = LABELS) -> bytes:
@@ -86,7 +88,7 @@ def decode(record: bytes) -> Structure:
         stress=rows[stress_row:cell_row] if flags & _STRESS else None,
         charge=charge,
         spin=spin,
-        metadata=json.loads(record[metadata_start:].decode()) if metadata_bytes else {},
+        metadata=_JSON.raw_decode(record[metadata_start:].decode())[0] if metadata_bytes else {},
         **other_labels,
     )
 
@@ -130,21 +132,24 @@ def decode_batch(records: list[bytes], weighted: bool) -> Batch:
     headers = _joined([record[:_BODY] for record in records], _HEADERS)
     _, all_flags, sizes, _ = headers["integers"].T.astype(np.int64, order="C")
     energy, charge, spin = headers["reals"].T.copy()
-    arrays = {
-        "numbers": _joined(numbers, "<u2").astype(np.int64),
-        "positions": _joined(positions).reshape(-1, 3),
-        "sizes": sizes,
-        "cell": _joined(cells).reshape(-1, 3, 3),
-        "pbc": _PBC.take(all_flags & 7, axis=0),
-        "charge": charge,
-        "spin": spin,
-    }
+    arrays = BatchArrays(
+        numbers=_joined(numbers, "<u2").astype(np.int64),
+        positions=_joined(positions).reshape(-1, 3),
+        sizes=sizes,
+        cell=_joined(cells).reshape(-1, 3, 3),
+        pbc=_PBC.take(all_flags & 7, axis=0),
+        charge=charge,
+        spin=spin,
+    )
     labels = {"energy": energy, "forces": _joined(forces).reshape(-1, 3), "stress": _joined(stresses).reshape(-1, 3, 3)}
-    present: dict[str, Any] = {name: (all_flags & flag).astype(bool) for name, flag in _FLAG_OF.items()}
-    for name in LABELS:
-        if name in blocks:
+    present = _HAS_FLAG.take(all_flags, axis=1)
+    if blocks:
+        names = [name for name in LABELS if name in blocks]
+        with_blocks = np.zeros((len(names), len(records)), dtype=bool)
+        for row, name in enumerate(names):
             labels[name] = _joined_blocks(name, blocks[name], sizes.tolist())
-            present[name] = [index in blocks[name] for index in range(len(records))]
+            with_blocks[row, list(blocks[name])] = True
+        present = np.concatenate([present, with_blocks])
     parsed = json.loads(b"[" + b",".join(metadata) + b"]") if weighted else []
     return batch_from_arrays(arrays, labels, present, parsed)
 

@@ -103,6 +103,9 @@ class _Plain(StructureSet):
     def __getitem__(self, index: Any) -> Any:
         return self._data[index]
 
+    def batch(self, indices: np.ndarray) -> Batch:
+        return collate([self._data[index] for index in indices.tolist()])
+
 
 class StructureList(list[Structure], StructureSet):
     """A list that remembers how its structures were read, and which arrays were `dropped` then."""
@@ -115,6 +118,9 @@ class StructureList(list[Structure], StructureSet):
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
         return StructureList(found, self._reading, {}) if isinstance(index, slice) else found
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        return collate(map(super().__getitem__, indices.tolist()))
 
     def reading(self) -> ReadOptions:
         return self._reading
