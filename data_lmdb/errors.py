@@ -10,6 +10,7 @@ class InputError(ValueError):
 
 
 def require_new_folder(path: str | Path) -> Path:
+    """Refuse a path that holds anything, so that nothing is overwritten."""
     path = Path(path)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} exists and is not an empty folder. Remove it, or choose another --out.")

@@ -125,6 +125,7 @@ _ROWS = (
     ),
 )
 LABELS: dict[str, Label] = {label.name: label for label in _ROWS}
+LABEL_SPELLED = {spelling: label.name for label in _ROWS for spelling in label.spellings}
 ESSENTIAL_LABELS = tuple(label.name for label in _ROWS if label.essential)
 
 # A bare `weight` is left alone: files also use it for a molecular mass or a Boltzmann factor.

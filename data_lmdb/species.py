@@ -14,24 +14,28 @@ BEAD_COLUMN = "bead_type"  # in ASE and in xyz files a bead is the dummy element
 
 
 def is_bead(numbers: Any) -> Any:
+    """Whether a number, or each of an array, stands for a bead."""
     return numbers >= FIRST_BEAD
 
 
 def is_known(numbers: Any) -> Any:
-    return ((numbers >= 1) & (numbers < len(chemical_symbols))) | (
-        is_bead(numbers) & (numbers < FIRST_BEAD + BEAD_TYPES)
-    )
+    """Whether a number, or each of an array, stands for an element or a bead."""
+    is_element = (numbers >= 1) & (numbers < len(chemical_symbols))
+    return is_element | (is_bead(numbers) & (numbers < FIRST_BEAD + BEAD_TYPES))
 
 
 def symbol_of(number: int) -> str:
+    """As in O, or bead3."""
     return f"bead{number - FIRST_BEAD}" if is_bead(number) else chemical_symbols[number]
 
 
 def number_of(symbol: str) -> int:
+    """The reverse of `symbol_of`."""
     return FIRST_BEAD + int(symbol[4:]) if symbol.startswith("bead") else atomic_numbers[symbol]
 
 
 def bead_numbers(types: Any) -> np.ndarray:
+    """The numbers that stand for these bead types."""
     listed = types.tolist() if isinstance(types, np.ndarray) else types
     if not (isinstance(listed, list) and listed and all(type(t) is int and 0 <= t < BEAD_TYPES for t in listed)):
         raise InputError(f"bead types must be whole numbers from 0 to {BEAD_TYPES - 1}, one for each bead.")

@@ -10,6 +10,7 @@ from data_lmdb.errors import InputError
 # In lower case; keys match in any case.
 CHARGE = ("charge", "total_charge", "tot_charge", "net_charge")
 SPIN = ("spin", "multiplicity", "spin_multiplicity", "mult", "total_spin")
+AGREEMENT = 1e-5  # between two values of one quantity; it admits a number printed twice with different digits
 
 
 def matching_keys(keys: Iterable[str], spellings: tuple[str, ...]) -> list[str]:
@@ -44,8 +45,7 @@ def agreed_value(candidates: Mapping[str, Any], remedy: str) -> Any:
         return None
     (first_key, first), *others = candidates.items()
     for key, value in others:
-        # The tolerance admits one number printed twice with different digits.
-        if not np.allclose(value, first, rtol=0, atol=1e-5):
+        if not np.allclose(value, first, rtol=0, atol=AGREEMENT):
             raise InputError(f"{first_key} and {key} disagree, so it is unclear which one to use. {remedy}")
     return first
 

@@ -185,6 +185,16 @@ def test_an_odd_array_is_listed_and_refuses_nothing(read, text, dropped):
     assert summarize(data).dropped == dict.fromkeys(dropped, 1)
 
 
+def test_the_length_of_a_dipole_is_metadata_beside_it(read):
+    (structure,) = read(xyz('dipole="0 3 4" dipole_moment=5'))
+    assert (structure.dipole.tolist(), structure.metadata) == ([0, 3, 4], {"dipole_moment": 5})
+
+
+def test_the_dipole_of_a_single_atom_is_not_taken_for_a_column():
+    (structure,) = open_data([ase.Atoms("H", info={"energy": -1, "dipole": np.array([[0, 3, 4.0]])})])
+    assert structure.dipole.tolist() == [0, 3, 4]
+
+
 def test_a_named_key_chooses_among_charges_and_must_fit(read):
     text = xyz('q="1 2 3"', ":mbi_charges:R:1:hirsh_charges:R:1", ("-0.5 -0.25", "0.5 0.25"))
     chosen = read(text, label_keys={"charges": "hirsh_charges"})
@@ -259,6 +269,14 @@ def test_atoms_give_what_their_file_gives(tmp_path):
     assert data[0].energy == pytest.approx(-81.63416) and data[0].dipole[2] == pytest.approx(0.5 * BOHR)
     water.pbc[:] = True
     assert not data[0].pbc.any()
+
+
+def test_a_dipole_that_may_not_belong_is_dropped(shared):
+    water = molecule("H2O", info={"dipole": np.array([0, 0, 1.0])})
+    water.calc = SinglePointCalculator(water, energy=-1, dipole=[0, 0, 2])
+    for source in ([water], shared / "data/program-outputs/methane.gaussianlog"):
+        data = open_data(source)
+        assert data[0].dipole is None and summarize(data).dropped["dipole"] == 1
 
 
 def test_results_of_another_geometry_are_never_labels():

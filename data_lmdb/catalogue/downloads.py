@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, cast
 
 from tqdm import tqdm
 
@@ -18,6 +19,7 @@ MAX_MEMBER_BYTES = 2**32
 
 
 def cache_folder() -> Path:
+    """Where downloads are kept."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "range-e3" / "downloads"
 
 
@@ -42,16 +44,14 @@ def download(url: str) -> Path:
 
 
 def download_member(url: str, member: str, name: str) -> Path:
-    """One file of a tar archive, cached under `name`: the paths in an archive are never written to."""
+    """The `member` of the tar archive at `url`, cached under `name`: the paths in an archive are never written to."""
     path = cache_folder() / name
     if path.is_file():
         return path
     archive = download(url)
     try:
         with tarfile.open(archive) as tar:
-            entry = next((entry for entry in tar if entry.isfile() and entry.name.removeprefix("./") == member), None)
-            if entry is None or entry.size > MAX_MEMBER_BYTES or (content := tar.extractfile(entry)) is None:
-                raise tarfile.ReadError(f"it holds no such file of up to {MAX_MEMBER_BYTES // 2**30} GiB")
+            content = _open_member(tar, member)
             with _appearing(path) as partial, partial.open("wb") as file:
                 shutil.copyfileobj(content, file)
                 while tar.fileobj and tar.fileobj.read(2**20):  # gzip compares its checksum only at the very end
@@ -64,8 +64,16 @@ def download_member(url: str, member: str, name: str) -> Path:
     return path
 
 
+def _open_member(tar: tarfile.TarFile, member: str) -> IO[bytes]:
+    for entry in tar:
+        if entry.isfile() and entry.name.removeprefix("./") == member and entry.size <= MAX_MEMBER_BYTES:
+            return cast(IO[bytes], tar.extractfile(entry))
+    raise tarfile.ReadError(f"it holds no such file of up to {MAX_MEMBER_BYTES // 2**30} GiB")
+
+
 @contextmanager
 def _appearing(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes this path. Unlike pooch's it has the usual permissions, for a shared cache."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.partial-{uuid.uuid4().hex[:8]}")
     try:

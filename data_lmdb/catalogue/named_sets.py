@@ -21,13 +21,15 @@ TEST_DISTANCE = 4.0  # Å beyond a dimer's initial distance
 
 
 class RemoteFile(NamedTuple):
+    """One file of a named set."""
+
     url: str
-    plan_split: Callable[[Path], Splitter]
+    plan_split: Callable[[Path], Splitter]  # from the downloaded file to the rule that marks its structures
     member: str | None = None  # the file within a tar archive
 
 
 def fetch_set(name: str) -> list[Source]:
-    """Download what the cache lacks."""
+    """The files of a named set. Those that the cache lacks are downloaded."""
     sources = []
     for url, plan_split, member in NAMED_SETS[name]:
         path = download_member(url, member, member.replace("/", "-")) if member else download(url)
@@ -44,6 +46,7 @@ def _ranks(path: Path) -> np.ndarray:  # [structures] the place of each in a fix
 
 
 def _at_random(path: Path, training: int) -> Splitter:
+    """The first `training` ranks are for training and validation, and the rest for testing."""
     ranks = _ranks(path)
     if len(ranks) <= training:
         raise InputError(f"{path} holds {len(ranks):,} structures, but its usual split needs more than {training:,}.")
@@ -63,7 +66,8 @@ def _by_molecule(path: Path) -> Splitter:
 def _molecule_split(index: int, structure: Structure) -> str:
     """From the name alone, so that a molecule is on the same side in every file."""
     digest = hashlib.sha256(str(structure.metadata["molecule"]).encode()).digest()
-    return {8: "valid", 9: "test"}.get(int.from_bytes(digest, "big") % 10, "train")
+    tenth = int.from_bytes(digest, "big") % 10
+    return {8: "valid", 9: "test"}.get(tenth, "train")
 
 
 def _by_distance(path: Path) -> Splitter:
@@ -72,10 +76,14 @@ def _by_distance(path: Path) -> Splitter:
 
 
 def _distance_split(validates: np.ndarray, index: int, structure: Structure) -> str:
-    if absent := [key for key in ("distance", "distance_initial") if key not in structure.metadata]:
-        raise InputError(f"it has no {absent[0]}, which the usual split needs. Give the file's path to go without.")
-    distance, initial = (as_number(key, structure.metadata[key]) for key in ("distance", "distance_initial"))
-    return "test" if distance > initial + TEST_DISTANCE else "valid" if validates[index] else "train"
+    for key in ("distance", "distance_initial"):
+        if key not in structure.metadata:
+            raise InputError(f"it has no {key}, which the usual split needs. Give the file's path to go without.")
+    distance = as_number("distance", structure.metadata["distance"])
+    initial = as_number("distance_initial", structure.metadata["distance_initial"])
+    if distance > initial + TEST_DISTANCE:
+        return "test"
+    return "valid" if validates[index] else "train"
 
 
 def _all_training(path: Path) -> Splitter:

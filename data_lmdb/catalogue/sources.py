@@ -2,7 +2,7 @@
 
 import glob
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from data_lmdb.catalogue.named_sets import NAMED_SETS, fetch_set
@@ -12,29 +12,37 @@ from data_lmdb.readers.formats import find_reader
 
 
 def find_sources(words: Iterable[str | Path]) -> list[Source]:
-    found = [item for word in words for item in _expand(str(word))]
+    """The files that these paths, patterns and names of sets stand for, in order. Named sets are downloaded."""
+    found: list[Path | str] = []
+    for word in words:
+        found += _expand(str(word))
     counts = Counter(item.resolve() if isinstance(item, Path) else item for item in found)
-    if repeated := [item for item, count in counts.items() if count > 1]:
-        raise InputError(
-            f"{repeated[0]} is among the sources twice, so copies could end up in two splits. Name it once."
-        )
+    for item, count in counts.items():
+        if count > 1:
+            raise InputError(f"{item} is among the sources twice, so copies could end up in two splits. Name it once.")
     for item in found:  # before any download, so that a typing error costs no time
         if isinstance(item, Path):
             find_reader(item)
-    return [source for item in found for source in ([Source(item)] if isinstance(item, Path) else fetch_set(item))]
+    sources = []
+    for item in found:
+        sources += [Source(item)] if isinstance(item, Path) else fetch_set(item)
+    return sources
 
 
-def _expand(word: str) -> list[Path | str]:
+def _expand(word: str) -> Sequence[Path | str]:
     """Paths of files, or the name of a set."""
-    if Path(word).is_file():
-        return [Path(word)]
-    if names := [name for name in NAMED_SETS if name.lower() == word.lower()]:
-        return [*names]
+    path = Path(word)
+    if path.is_file():
+        return [path]
+    for name in NAMED_SETS:
+        if name.lower() == word.lower():
+            return [name]
     if glob.escape(word) != word:
-        matches = map(Path, sorted(glob.glob(word, recursive=True)))  # noqa: PTH207 (Path.glob takes no absolute pattern)
-        if files := [path for path in matches if path.is_file()]:
-            return [*files]
-        raise InputError(f"No file matches {word}. Check the pattern.")
-    if not Path(word).exists() and not Path(word).suffix:
+        matches = sorted(glob.glob(word, recursive=True))  # noqa: PTH207 (Path.glob takes no absolute pattern)
+        files = [Path(match) for match in matches if Path(match).is_file()]
+        if not files:
+            raise InputError(f"No file matches {word}. Check the pattern.")
+        return files
+    if not path.exists() and not path.suffix:
         raise InputError(f"{word} does not exist, and is not a named set. Those are {', '.join(NAMED_SETS)}.")
-    return [Path(word)]
+    return [path]

@@ -15,23 +15,36 @@ def plan_batches(
     structures: int | None,
     atoms: int | None,
 ) -> Sequence[np.ndarray]:
-    """Cut `order` into consecutive batches within both limits. A structure with more than `atoms` goes alone."""
+    """Cut `order` into consecutive batches of at most so many `structures` and `atoms`; None is no limit.
+
+    A structure with more than `atoms` goes alone.
+    """
     for name, limit in (("structures", structures), ("atoms", atoms)):
         if limit is not None and limit < 1:
             raise InputError(f"A batch is limited to {limit} {name}. Give at least 1, or no limit.")
     order = np.array(order, dtype=np.int64)
     count = len(order)
-    step = max(min(structures or count, count), 1)
+    most_structures = max(min(structures or count, count), 1)
     if atoms is None:
-        bounds = np.append(np.arange(0, count, step), count)
+        bounds = np.append(np.arange(0, count, most_structures), count)
     else:
-        before = np.append(0, np.cumsum(np.asarray(sizes)[order], dtype=np.int64))
-        reach = np.searchsorted(before, before + min(atoms, before.item(-1)), side="right") - 1
-        starts = array("q", [0])
-        while (start := starts[-1]) < count:
-            starts.append(min(max(reach.item(start), start + 1), start + step))
-        bounds = np.array(starts)
+        bounds = _bounds_within(np.asarray(sizes)[order], most_structures, atoms)
     return _Plan(order, bounds[:-1], bounds[1:])
+
+
+def _bounds_within(sizes: np.ndarray, most_structures: int, most_atoms: int) -> np.ndarray:  # [batches + 1]
+    """Where each batch starts, and where the last one stops."""
+    atoms_before = np.append(0, np.cumsum(sizes, dtype=np.int64))
+    budget = min(most_atoms, atoms_before.item(-1))  # so that the sum below cannot overflow
+    # For each start, the stop of the longest batch within the budget.
+    stops = np.searchsorted(atoms_before, atoms_before + budget, side="right") - 1
+    bounds = array("q", [0])
+    start, count = 0, len(sizes)
+    while start < count:
+        stop = max(stops.item(start), start + 1)
+        start = min(stop, start + most_structures)
+        bounds.append(start)
+    return np.array(bounds)
 
 
 class _Plan(Sequence[np.ndarray]):

@@ -9,10 +9,12 @@ from data_lmdb.batch import Batch
 
 
 def prefetch(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """The same batches on a CUDA device, each ready for use on its current stream."""
     side = torch.cuda.Stream(device)
 
     def start_copy() -> Batch | None:
-        if (batch := next(batches, None)) is None:
+        batch = next(batches, None)
+        if batch is None:
             return None
         with torch.cuda.stream(side):
             return batch.map(lambda tensor: tensor.pin_memory().to(device, non_blocking=True))
@@ -25,5 +27,6 @@ def prefetch(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
     coming = start_copy()
     while coming is not None:
         torch.cuda.current_stream(device).wait_stream(side)
-        ready, coming = coming.map(hand_over), start_copy()
+        ready = coming.map(hand_over)
+        coming = start_copy()
         yield ready

@@ -17,6 +17,7 @@ from data_lmdb.processes import CONTEXT, follow_parent, stop_signals_held
 def build_in_workers(
     build: Callable[[np.ndarray], Batch], batches: Iterable[np.ndarray], workers: int
 ) -> Generator[Batch, None, None]:
+    """`build` of each array of indices, in order, by so many processes. Closing the generator ends them."""
     task = _Task(build)
     loader = DataLoader(
         task,

@@ -19,13 +19,14 @@ _OPTIONAL = ("cell",)
 
 
 def read_raw(path: Path) -> Iterator[RawStructure]:
+    """The structures of the arrays that a bead file names, each with the topology as its metadata."""
     with located(str(path)):
         entries = _entries(path)
         numbers = bead_numbers(entries["types"])
-        metadata = Topology.checked(
-            entries["bonds"], entries["masses"], entries["temperature"], len(numbers)
-        ).metadata()
-        coordinates, forces = (_array(path, str(entries[key]), len(numbers)) for key in ("coordinates", "forces"))
+        topology = Topology.checked(entries["bonds"], entries["masses"], entries["temperature"], len(numbers))
+        metadata = topology.metadata()
+        coordinates = _array(path, str(entries["coordinates"]), len(numbers))
+        forces = _array(path, str(entries["forces"]), len(numbers))
         if len(coordinates) != len(forces):
             raise InputError(f"there are {len(coordinates):,} frames of coordinates, but {len(forces):,} of forces.")
         cell = _cell(entries.get("cell"))
@@ -50,8 +51,8 @@ def _entries(path: Path) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise InputError(f"it is not valid YAML ({' '.join(str(error).split())}).") from None
     keys = list(map(str, entries)) if isinstance(entries, dict) else []
-    faults = [f"lacks {key}" for key in _REQUIRED if key not in keys]
-    faults = [f"has the unknown key {key}" for key in keys if key not in _REQUIRED + _OPTIONAL] + faults
+    faults = [f"has the unknown key {key}" for key in keys if key not in _REQUIRED + _OPTIONAL]
+    faults += [f"lacks {key}" for key in _REQUIRED if key not in keys]
     if faults:
         raise InputError(f"it {faults[0]}. A bead file has the keys {', '.join(_REQUIRED)}, and may have cell.")
     return entries

@@ -18,6 +18,7 @@ _ALL_PAIRS_ATOMS = 200  # up to here, measuring every pair is faster than buildi
 
 
 def check_atom_count(atoms: int) -> None:
+    """Refuse a count that no structure can have, before memory is spent on it."""
     if not 1 <= atoms <= MAX_ATOMS:
         raise InputError(f"it claims {atoms:,} atoms, outside the limits of 1 to {MAX_ATOMS:,}. Check the atom count.")
 
@@ -49,7 +50,8 @@ def check_geometry(structure: Structure) -> None:
     points = np.where(structure.pbc, fractions % 1 % 1, fractions) * heights
     tree = KDTree(points, boxsize=heights * structure.pbc)
     distances, nearest = tree.query(points, k=2, distance_upper_bound=MIN_DISTANCE)
-    if len(close := np.flatnonzero(np.isfinite(distances[:, 1]))):
+    close = np.flatnonzero(np.isfinite(distances[:, 1]))  # each atom's nearest is itself
+    if len(close):
         first, second = sorted(nearest[close[0]])
         raise InputError(
             f"atoms {first} and {second} coincide (closer than {MIN_DISTANCE} Å). "

@@ -12,7 +12,7 @@ from data_lmdb.errors import InputError
 from data_lmdb.labels import LABELS, Label, stated_weights
 from data_lmdb.options import SOURCE_UNIT, ReadOptions
 from data_lmdb.readers.keys import is_wanted, key_flag
-from data_lmdb.readers.raw import MOVE_MASK, OTHER_CONSTRAINTS, RawStructure
+from data_lmdb.readers.raw import ARRAY_TYPES, MOVE_MASK, OTHER_CONSTRAINTS, RawStructure
 from data_lmdb.species import BEAD_COLUMN, numbers_of
 from data_lmdb.spellings import agreed_value, as_number, as_numbers, charge_and_spin, matching_keys
 from data_lmdb.structure import Metadata, Structure
@@ -20,7 +20,6 @@ from data_lmdb.units import energy_factor, is_one_system, length_factor, own_uni
 
 # Metadata under these keys would clash with the structure's own values when it is written again.
 _RESERVED_KEYS = {*LABELS["energy"].spellings, *LABELS["stress"].spellings, *spellings.CHARGE, *spellings.SPIN}
-_ARRAY_TYPES = (np.ndarray, list, tuple, dict)
 
 
 class _FileUnits(NamedTuple):
@@ -66,7 +65,7 @@ def convert(
         metadata=metadata,
         **labels,
     )
-    structure_arrays = [key for key, value in raw.info.items() if isinstance(value, _ARRAY_TYPES)]
+    structure_arrays = [key for key, value in raw.info.items() if isinstance(value, ARRAY_TYPES)]
     dropped = [key for key in (*raw.arrays, *structure_arrays, *raw.unread) if key not in kept]
     return structure, dropped
 

@@ -1,4 +1,4 @@
-"""Extended xyz. Frames are cut here, since ASE stops silently at a blank line; ASE parses each of them."""
+"""Extended xyz. Structures are cut here, since ASE stops silently at a blank line; ASE parses each of them."""
 
 import re
 import shlex
@@ -24,6 +24,7 @@ _NINE_ONLY = re.compile(r"(?<!\S)(stress|virial)(?=\s*=)")
 
 
 def cut_structures(path: Path) -> Iterator[StructureText]:
+    """The text of each structure, from its comment line on."""
     with open_text(path) as file:
         lines = enumerate(file, start=1)
         headers = ((number, line) for number, line in lines if line.strip())
@@ -90,11 +91,13 @@ def _parse_comment(comment: str) -> dict[str, Any]:
     try:
         if "'" in comment or comment.count('"') % 2:
             shlex.split(comment)  # raises on an unclosed quote, which would swallow the keys after it
-        hidden = {key.capitalize(): key for key in _NINE_ONLY.findall(comment)}
-        info = key_val_str_to_dict(_NINE_ONLY.sub(lambda key: key[0].capitalize(), _EMPTY_VALUE.sub("", comment)))
+        original_key = {key.capitalize(): key for key in _NINE_ONLY.findall(comment)}
+        comment = _EMPTY_VALUE.sub("", comment)
+        comment = _NINE_ONLY.sub(lambda key: key[0].capitalize(), comment)
+        info = key_val_str_to_dict(comment)
     except (ValueError, IndexError) as error:
         raise InputError(f"its comment line is not a list of key=value pairs ({error}). Correct it.") from None
-    return {hidden.get(key, key): value for key, value in info.items()}
+    return {original_key.get(key, key): value for key, value in info.items()}
 
 
 def _check_columns(properties: str, rows: list[str], first_line: int) -> None:
@@ -107,7 +110,8 @@ def _check_columns(properties: str, rows: list[str], first_line: int) -> None:
         raise InputError(f"Properties={properties} is malformed, or lacks species or pos. Write it as in {example}.")
     expected = sum(map(int, widths))
     for number, row in enumerate(rows, start=first_line):
-        if (found := len(row.split())) != expected:
+        found = len(row.split())
+        if found != expected:
             raise InputError(
                 f"line {number} has {found} columns, but {properties} needs {expected}. Check the atom count, "
                 f"that the file is not truncated, and that the comment line declares every column, as in {example}."

@@ -16,34 +16,42 @@ from data_lmdb.readers.text import StructureText
 
 Reader = Callable[[Path], Iterator[RawStructure | StructureText]]
 
-_TEXT: dict[str, Reader] = {
+# By the ending of a file's name. Any other file goes to ASE.
+_READERS: dict[str, Reader] = {
     ".xyz": extxyz.cut_structures,
     ".extxyz": extxyz.cut_structures,
     ".data": runner.cut_structures,
+    ".pdb": pdb.read_raw,
+    ".yaml": beads.read_raw,
+    ".yml": beads.read_raw,
+    ".npz": npz.read_raw,
+    ".hdf5": hdf5.read_raw,
+    ".h5": hdf5.read_raw,
 }
-_TEXT |= {".pdb": pdb.read_raw, ".yaml": beads.read_raw, ".yml": beads.read_raw}
-_BINARY: dict[str, Reader] = {".npz": npz.read_raw, ".hdf5": hdf5.read_raw, ".h5": hdf5.read_raw}
+_RANDOM_ACCESS = (".npz", ".hdf5", ".h5", ".db")  # so these cannot be compressed as a whole
 
 
 def read_raw(path: Path) -> Iterator[RawStructure | StructureText]:
+    """The structures of a file in any format. Those of a text format are still to be parsed."""
     reader = find_reader(path)
     with _reading(path):
         yield from reader(path)
 
 
 def find_reader(path: Path) -> Reader:
+    """By the file's ending, or else by what ASE takes it for."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if path.is_dir():
         raise InputError(f"{path} is a folder, where a file is expected. Name the files in it.")
     name, compression = get_compression(path.name)
     ending = Path(name).suffix.lower()
-    if compression and ending in (*_BINARY, ".db"):
+    if compression and ending in _RANDOM_ACCESS:
         raise InputError(f"{path} is compressed, but {ending} files are not read from start to end. Unpack it first.")
     if ending == ".npy":
         raise InputError(f"{path} is a bare array. Name it in a bead file (.yaml), with its types and units.")
-    if reader := (_TEXT | _BINARY).get(ending):
-        return reader
+    if ending in _READERS:
+        return _READERS[ending]
     with _reading(path):
         try:
             kind = filetype(str(path.absolute()))

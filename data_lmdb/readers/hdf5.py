@@ -10,18 +10,19 @@ import numpy as np
 from data_lmdb.errors import InputError, located
 from data_lmdb.labels import LABELS
 from data_lmdb.readers.checks import check_atom_count
-from data_lmdb.readers.raw import QM7X_SPELLINGS, RawStructure, plain
+from data_lmdb.readers.raw import QM7X_SPELLINGS, RawStructure, holds_vectors, plain
 
 _LAYOUT = "The layout of AQM and QM7-X is expected: file[molecule][conformer] with atNUM and atXYZ."
 
 
 def read_raw(path: Path) -> Iterator[RawStructure]:
+    """The conformers of a file. The names of molecule and conformer become metadata."""
     with h5py.File(path, "r", locking=False) as file:  # cluster file systems often have no locks
         for index, (molecule, conformer, group) in enumerate(_conformers(path, file)):
             place = f"{path}, structure {index} ({molecule}/{conformer})"
             with located(place):
-                frame = _raw_structure(place, group, {"molecule": molecule, "conformer": conformer})
-            yield frame
+                raw = _raw_structure(place, group, {"molecule": molecule, "conformer": conformer})
+            yield raw
 
 
 def _conformers(path: Path, file: h5py.File) -> Iterator[tuple[str, str, h5py.Group]]:
@@ -46,7 +47,8 @@ def _raw_structure(place: str, group: h5py.Group, names: dict[str, str]) -> RawS
     stored = dict(_members(group, h5py.Dataset))
     if "atNUM" not in stored or "atXYZ" not in stored:
         raise InputError(f"it holds {', '.join(stored) or 'nothing'}. {_LAYOUT}")
-    check_atom_count(atoms := stored["atNUM"].size or 0)
+    atoms = stored["atNUM"].size or 0
+    check_atom_count(atoms)
     shapes = {"atNUM": (atoms,), "atXYZ": (atoms, 3), "totFOR": (atoms, 3)}
     for key, dataset in stored.items():
         if key in shapes and (dataset.shape != shapes[key] or dataset.dtype.kind not in "iuf"):
@@ -64,10 +66,12 @@ def _raw_structure(place: str, group: h5py.Group, names: dict[str, str]) -> RawS
         is_numeric = dataset.dtype.kind in "iuf"
         if dataset.size == 1:
             info[key] = plain(np.asarray(dataset[()]))
-        elif is_numeric and dataset.shape == (atoms, 3):
-            arrays[key] = dataset[()]
         elif is_numeric and dataset.size in label_sizes:
-            info[key] = dataset[()]
+            value = dataset[()]
+            if holds_vectors(key, value, atoms):
+                arrays[key] = value
+            else:
+                info[key] = value
         else:
             unread.append(key)
     return RawStructure(

@@ -4,14 +4,13 @@ import re
 
 import numpy as np
 
-from data_lmdb.labels import LABELS, Label, weight_keys_among
+from data_lmdb.labels import LABEL_SPELLED, LABELS, Label, weight_keys_among
 from data_lmdb.options import NO_KEY, ReadOptions
-from data_lmdb.readers.raw import RawStructure
+from data_lmdb.readers.raw import ARRAY_TYPES, RawStructure
 
 _LIKE_ENERGY = re.compile(r"energ|^e_|^epbe|_e$|^e(tot|pot|dft)?$", re.IGNORECASE)
 _LIKE_STRESS = re.compile(r"stress|virial", re.IGNORECASE)
 _OTHER_VECTORS = re.compile(r"moment|^vel|dipole|magmom|spin|^pos|_pos|disp", re.IGNORECASE)
-_LABEL_SPELLED = {spelling: label.name for label in LABELS.values() for spelling in label.spellings}
 
 
 def find_label_keys(raw: RawStructure, options: ReadOptions) -> dict[str, list[str]]:
@@ -19,7 +18,7 @@ def find_label_keys(raw: RawStructure, options: ReadOptions) -> dict[str, list[s
 
     A label without a key is left out.
     """
-    label_spelled = dict(_LABEL_SPELLED) if raw.spellings else _LABEL_SPELLED
+    label_spelled = dict(LABEL_SPELLED) if raw.spellings else LABEL_SPELLED
     for name, spellings in raw.spellings.items():
         label_spelled.update(dict.fromkeys(spellings, name))
     usual: dict[str, list[str]] = {}
@@ -41,9 +40,14 @@ def find_label_keys(raw: RawStructure, options: ReadOptions) -> dict[str, list[s
 
 def _can_hold(label: Label, key: str, raw: RawStructure) -> bool:
     """A label of the atoms is a column. Unless it is essential, it may be an array of the whole structure too."""
-    if not label.per_atom:
-        return key in raw.info
-    return key in raw.arrays or (key in raw.info and not label.essential)
+    if label.per_atom and key in raw.arrays:
+        return True
+    if key not in raw.info:
+        return False
+    if label.essential:
+        return not label.per_atom
+    # A single number, such as the length of the dipole, is metadata.
+    return isinstance(raw.info[key], ARRAY_TYPES) or label.size(len(raw.numbers)) == 1
 
 
 def is_wanted(name: str, raw: RawStructure, options: ReadOptions) -> bool:
@@ -65,7 +69,7 @@ def lookalike_keys(name: str, raw: RawStructure) -> list[str]:
         keys = [key for key, value in named_alike.items() if value.dtype.kind in "if" and value.size in sizes]
     weights = weight_keys_among(tuple(keys))
     keys = [key for key in keys if key not in weights and not key.startswith("predicted_")]
-    return [key for key in keys if _LABEL_SPELLED.get(key.lower(), name) == name]
+    return [key for key in keys if LABEL_SPELLED.get(key.lower(), name) == name]
 
 
 def key_flag(name: str) -> str:

@@ -36,6 +36,7 @@ _NEVER_METADATA = (*_GEOMETRY, "perms", "e_unit", "r_unit")
 
 
 def read_raw(path: Path) -> Iterator[RawStructure]:
+    """The structures of an archive in any of the layouts, one row at a time."""
     try:
         with ZipFile(path) as archive, located(str(path)):
             yield from _structures(path, archived_arrays(archive))

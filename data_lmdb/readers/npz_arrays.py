@@ -11,23 +11,28 @@ from data_lmdb.errors import InputError
 
 
 class ArchivedArray:
+    """A .npy member of an open archive, of which only the header has been read."""
+
     def __init__(self, archive: ZipFile, member: ZipInfo) -> None:
         self._archive, self._member = archive, member
         with archive.open(member) as file:
             read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
             self.shape, self._column_major, self.dtype = read_header(file)
             self._start = file.tell()
-        if not self.dtype.hasobject and math.prod(self.shape) * self.dtype.itemsize > member.file_size - self._start:
+        claimed_bytes = math.prod(self.shape) * self.dtype.itemsize
+        if not self.dtype.hasobject and claimed_bytes > member.file_size - self._start:
             raise InputError(
                 f"{member.filename} claims the shape {self.shape} but holds {member.file_size:,} bytes. "
                 "Copy or save the file again."
             )
 
     def load(self) -> np.ndarray:
+        """The whole array."""
         with self._archive.open(self._member) as file:
             return npy.read_array(file, allow_pickle=False)
 
     def rows(self) -> Iterator[np.ndarray]:
+        """Its entries along the first axis."""
         if self._column_major:  # a row's numbers are spread over the whole member
             yield from self.load()
             return
@@ -39,5 +44,6 @@ class ArchivedArray:
 
 
 def archived_arrays(archive: ZipFile) -> dict[str, ArchivedArray]:
+    """By the keys that np.load would give them."""
     members = (member for member in archive.infolist() if member.filename.endswith(".npy"))
     return {member.filename.removesuffix(".npy"): ArchivedArray(archive, member) for member in members}

@@ -17,7 +17,10 @@ Result = TypeVar("Result")
 def ordered_map(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Generator[Result, None, None]:
-    """One worker means this process. Each other has its own pipe: a pool's shared one hangs if a writer is killed."""
+    """`function` of each item, by so many processes; 1 means this one.
+
+    Each worker has a pipe of its own, since a pool's shared one hangs if a writer is killed.
+    """
     if workers == 1:
         yield from map(function, items)
         return
@@ -25,14 +28,15 @@ def ordered_map(
         idle = [stack.enter_context(_worker(function)) for _ in range(workers)]
         busy: deque[Connection] = deque()
         for item in items:
-            ready = []
-            if not idle:
-                idle.append(busy.popleft())
-                ready.append(_receive(idle[0]))
-            busy.append(idle.pop())
+            if idle:
+                pipe, ready = idle.pop(), []
+            else:
+                pipe = busy.popleft()
+                ready = [_receive(pipe)]
             with _worker_alive():
-                busy[-1].send(item)
-            yield from ready  # only now, so that the worker is busy while its result is used
+                pipe.send(item)
+            busy.append(pipe)
+            yield from ready  # after sending, so that the worker is busy while its result is used
         yield from map(_receive, busy)
 
 

@@ -27,6 +27,7 @@ _AMBIGUOUS = {"Cl", "Ca", "Co", "Cu", "Cd", "Cr", "Hg", "Na", "Ni", "Os", "Pd", 
 
 
 def read_raw(path: Path) -> Iterator[RawStructure]:
+    """Each model of a file as a structure."""
     cell, index = np.zeros((3, 3)), 0
     numbers: list[int] = []
     positions: list[list[float]] = []
@@ -38,7 +39,8 @@ def read_raw(path: Path) -> Iterator[RawStructure]:
                     position = [float(line[start : start + 8]) for start in (30, 38, 46)]
                     if len(line.rstrip()) < 54:
                         raise ValueError("the line is cut short")
-                    if line[16] == " " or locations.setdefault(line[21:27], line[16]) == line[16]:
+                    location, residue = line[16], line[21:27]
+                    if location == " " or locations.setdefault(residue, location) == location:
                         numbers.append(_element(line))
                         positions.append(position)
                 elif line.startswith("CRYST1"):
@@ -59,7 +61,8 @@ def read_raw(path: Path) -> Iterator[RawStructure]:
                     energy_unit="eV",
                     length_unit="Angstrom",
                 )
-                numbers, positions, locations, index = [], [], {}, index + 1
+                numbers, positions, locations = [], [], {}
+                index += 1
 
 
 def _cell(line: str) -> np.ndarray:  # [3, 3]
@@ -69,24 +72,33 @@ def _cell(line: str) -> np.ndarray:  # [3, 3]
 
 
 def _element(line: str) -> int:
-    name, residue = line[12:16], line[17:21].strip().upper()
-    letters = re.sub(r"^\d*([A-Z]*).*", r"\1", name.strip().upper())
-    two = letters[:2].capitalize()
-    if (given := line[76:78].strip()).isalpha():
-        symbol = "H" if given.upper() == "D" else given.capitalize()
-    elif residue in _ORGANIC_RESIDUES or (len(residue) == 4 and residue[1:] in _ORGANIC_RESIDUES):  # or NALA, CALA
-        symbol = "Se" if letters == "SE" else letters[:1] if letters[:1] in _ORGANIC and letters != "OM" else ""
-    elif residue.rstrip("+-0123456789") in ("ION", letters):  # an ion
-        symbol = _IONS.get(letters, letters.capitalize())
-    elif name[0] == "H" and name[3] != " ":  # a hydrogen whose name needs all four columns
+    name = line[12:16]
+    residue = line[17:21].strip().upper()
+    stated = line[76:78].strip().capitalize()
+    symbol = stated if stated.isalpha() else _symbol_from_name(name, residue)
+    if stated == "D":  # deuterium
         symbol = "H"
-    elif two in _AMBIGUOUS or letters in _IONS or letters == "OM":  # few programs keep to the format's alignment
-        symbol = ""
-    else:
-        symbol = two if two in atomic_numbers and letters[:1] not in _ORGANIC else letters[:1]
     if not atomic_numbers.get(symbol):
         raise InputError(
             f"the element of atom {name.strip()!r} in residue {residue!r} is unclear. Write it in columns 77 and 78, "
             "or remove the atom if it is a virtual site."
         )
     return atomic_numbers[symbol]
+
+
+def _symbol_from_name(name: str, residue: str) -> str:
+    """The element of an atom whose four-column name is all there is to go by. Empty if that leaves it open."""
+    letters = re.sub(r"^\d*([A-Z]*).*", r"\1", name.strip().upper())
+    one, two = letters[:1], letters[:2].capitalize()
+    is_terminal = len(residue) == 4 and residue[1:] in _ORGANIC_RESIDUES  # as NALA and CALA
+    if residue in _ORGANIC_RESIDUES or is_terminal:
+        if letters == "SE":
+            return "Se"
+        return one if one in _ORGANIC and letters != "OM" else ""
+    if residue.rstrip("+-0123456789") in ("ION", letters):  # an ion
+        return _IONS.get(letters, letters.capitalize())
+    if name[0] == "H" and name[3] != " ":  # a hydrogen whose name needs all four columns
+        return "H"
+    if two in _AMBIGUOUS or letters in _IONS or letters == "OM":  # few programs keep to the format's alignment
+        return ""
+    return two if two in atomic_numbers and one not in _ORGANIC else one

@@ -8,6 +8,9 @@ import numpy as np
 from ase import Atoms
 from ase.constraints import FixAtoms, FixCartesian
 
+from data_lmdb.labels import LABEL_SPELLED, LABELS
+
+ARRAY_TYPES = (np.ndarray, list, tuple, dict)  # of a value in `info` that holds several things
 MOVE_MASK = "move_mask"  # a column that is there if some coordinates are fixed
 OTHER_CONSTRAINTS = "other_constraints"  # a column that is there if ASE found any but fixed coordinates
 QM7X_SPELLINGS = {"energy": ("epbe0+mbd",), "forces": ("totfor",)}  # AQM uses the same
@@ -48,8 +51,11 @@ def columns_of(atoms: Atoms) -> dict[str, np.ndarray]:
 
 
 def holds_vectors(key: str, value: Any, atoms: int) -> bool:
-    """Whether a value has one vector for each atom. The stress of three atoms has that shape too."""
+    """Whether a value has one vector for each atom. A matrix, such as the stress, of three atoms does not."""
     if not isinstance(value, np.ndarray) or value.shape != (atoms, 3):
+        return False
+    label = LABELS.get(LABEL_SPELLED.get(key.lower(), ""))
+    if label and not label.per_atom and label.size(atoms) == value.size:
         return False
     return "stress" not in key.lower() and "virial" not in key.lower()
 

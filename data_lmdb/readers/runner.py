@@ -22,6 +22,7 @@ _LAYOUTS = {
 
 
 def cut_structures(path: Path) -> Iterator[StructureText]:
+    """The text of each block, with its `begin` line."""
     with open_text(path) as file:
         lines = enumerate(file, start=1)
         openings = ((number, line) for number, line in lines if _keyword(line) not in ("", "comment"))

@@ -12,15 +12,19 @@ from data_lmdb.readers.raw import RawStructure
 
 
 class StructureText(NamedTuple):
+    """The lines of one structure, and the function that makes sense of them."""
+
     parser: Callable[["StructureText"], RawStructure]
     place: str  # file and structure, for messages
     line: int  # the number of its first line in the file
     text: str
 
     def parse(self) -> RawStructure:
+        """Apply that function. Its errors get the place put in front."""
         with located(self.place):
             return self.parser(self)
 
 
 def open_text(path: Path) -> TextIO:
+    """A UTF-8 file, which may be compressed or start with a byte order mark."""
     return TextIOWrapper(open_with_compression(str(path), "rb"), encoding="utf-8-sig")

@@ -34,7 +34,7 @@ _MEMBERSHIP = {
     ast.In: lambda value, choices: value is not None and value in choices,
     ast.NotIn: lambda value, choices: value is None or value not in choices,
 }
-_OPERATORS = {**_ARITHMETIC, **_ORDERING, **_EQUALITY, **_MEMBERSHIP, ast.Not: operator.not_}
+_OPERATORS: dict[Any, Any] = {**_ARITHMETIC, **_ORDERING, **_EQUALITY, **_MEMBERSHIP, ast.Not: operator.not_}
 _LISTS = (ast.List, ast.Tuple, ast.Set)
 
 

@@ -80,10 +80,11 @@ class Dataset(LazyStructures):
         return [records[index] for index in indices]
 
     def fingerprint_parts(self, labels: Collection[str]) -> list[bytes]:
-        # The identity covers the records; a file's SHA-256 also depends on the page size of the machine that wrote it.
+        """The shards' identities. A file's SHA-256 would also depend on the page size of the machine that wrote it."""
         return [b"shards", *(entry.identity.encode() for entry in self.manifest.shards)]
 
     def metadata_keys(self) -> Collection[str]:
+        """From the manifest."""
         return self.manifest.summary.metadata_keys.keys()
 
     def reading(self) -> ReadOptions:
@@ -96,6 +97,7 @@ class Dataset(LazyStructures):
         return replace(recorded, relative_to=next(filter(None, map(subtracted_keys, self))))
 
     def dropped(self) -> Mapping[str, int]:
+        """From the manifest."""
         return self.manifest.summary.dropped
 
     def summary(self) -> Summary:

@@ -14,6 +14,8 @@ MAX_OPEN_SHARDS = 256  # per process, well within the usual limit of 1,024 open 
 
 
 class ShardFile(NamedTuple):
+    """A shard as it was when its folder was opened."""
+
     path: str
     size: int  # bytes
     identity: str
@@ -37,6 +39,7 @@ def fetch(shard: ShardFile, key: bytes) -> bytes:
 
 
 def fetch_many(shard: ShardFile, keys: list[bytes]) -> list[bytes]:
+    """As `fetch` for each key, in one transaction."""
     with _process_lock():
         handle = _handles.get(shard) or _open(shard)
         with handle.environment.begin() as transaction:
@@ -44,6 +47,7 @@ def fetch_many(shard: ShardFile, keys: list[bytes]) -> list[bytes]:
 
 
 def release(shard: ShardFile) -> None:
+    """Close this process's handle of a shard, if it has one."""
     with _process_lock():
         if shard in _handles:
             _close(shard)
@@ -51,14 +55,16 @@ def release(shard: ShardFile) -> None:
 
 def _process_lock() -> threading.Lock:
     process = os.getpid()
-    if lock := _locks.get(process):
-        return lock
-    with (lock := _locks.setdefault(process, threading.Lock())):
-        if len(_locks) > 1:
+    if process in _locks:
+        return _locks[process]
+    lock = _locks.setdefault(process, threading.Lock())
+    with lock:
+        ancestors = set(_locks) - {process}
+        if ancestors:  # this is a fork, so every handle is an inherited one
             for shard in list(_handles):
                 _close(shard)
-            for ancestor in set(_locks) - {process}:
-                del _locks[ancestor]
+        for ancestor in ancestors:
+            del _locks[ancestor]
     return lock
 
 
@@ -68,8 +74,9 @@ def _open(shard: ShardFile) -> _Handle:
     if status.st_size != shard.size:
         raise InputError("its size has changed since the folder was opened")
     inode = (status.st_dev, status.st_ino)
-    for other in [other for other, handle in _handles.items() if other.path == shard.path or handle.inode == inode]:
-        _close(other)
+    for other, handle in list(_handles.items()):
+        if other.path == shard.path or handle.inode == inode:
+            _close(other)
     if len(_handles) >= MAX_OPEN_SHARDS:
         _close(next(iter(_handles)))
 

@@ -178,20 +178,25 @@ class Subset(LazyStructures):
         return self.data[int(self.indices[index])]
 
     def sizes(self) -> np.ndarray:  # [structures]
+        """From the sizes of all of `data`."""
         return sizes_of(self._whole)[self.indices]
 
     def batch(self, indices: np.ndarray) -> Batch:
+        """As `data` builds it."""
         return self._whole.batch(self.indices[indices])
 
     def fingerprint_parts(self, labels: Collection[str]) -> Iterator[bytes]:
+        """The indices, and the parts of all of `data`."""
         yield b"subset"
         yield self.indices.astype("<i8").tobytes()
         yield from self._whole.fingerprint_parts(labels)
 
     def metadata_keys(self) -> Collection[str] | None:
+        """Those of all of `data`."""
         return self._whole.metadata_keys()
 
     def reading(self) -> ReadOptions:
+        """That of `data`."""
         return self._whole.reading()
 
 
@@ -233,6 +238,7 @@ class Adjusted(LazyStructures):
         return None if keys is None else {*keys, SUBTRACTED}
 
     def reading(self) -> ReadOptions:
+        """That of the data, with these two options added."""
         earlier = self._data.reading()
         return replace(
             earlier,

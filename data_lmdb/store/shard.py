@@ -15,15 +15,19 @@ _SPARE_PAGES = 16  # for the tree's inner pages and the copies that a transactio
 
 
 def record_key(index: int) -> bytes:
+    """Big-endian, so that LMDB's order of keys is that of the records."""
     return index.to_bytes(8, "big")
 
 
 def file_sha256(path: Path) -> str:
+    """As hexadecimal text."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class ShardWriter:
+    """Fills a new file at `path` with records, up to `max_bytes`."""
+
     def __init__(self, path: Path, max_bytes: int) -> None:
         self._path, self._max_bytes = path, max_bytes
         self._environment = lmdb.open(str(path), subdir=False, lock=False, sync=False, mode=0o666)
@@ -43,10 +47,11 @@ class ShardWriter:
         self._pending.append((record_key(len(self._sizes)), record))
         self._pending_bytes += cost
         self._sizes.append(atoms)
-        self._identity.update(record[:4])
+        self._identity.update(record[:4])  # its checksum
         return True
 
     def finish(self) -> ShardEntry:
+        """Put everything on the disk, close the file, and describe it for the manifest."""
         identity, sizes = self._identity.hexdigest(), np.array(self._sizes, dtype="<u4")
         self._pending += [(IDENTITY_KEY, identity.encode()), (SIZES_KEY, sizes.tobytes())]
         self._flush()
@@ -62,13 +67,15 @@ class ShardWriter:
         )
 
     def close(self) -> None:
+        """Let go of the file, finished or not."""
         self._environment.close()
 
     def _worst_size(self) -> int:
         return self._written_bytes + self._pending_bytes + 4 * len(self._sizes) + _SPARE_PAGES * self._page_bytes
 
     def _flush(self) -> None:
-        self._environment.set_mapsize((2 * self._worst_size() // 2**20 + 1) * 2**20)
+        mebibytes = 2 * self._worst_size() // 2**20 + 1
+        self._environment.set_mapsize(mebibytes * 2**20)
         with self._environment.begin(write=True) as transaction:
             transaction.cursor().putmulti(self._pending, append=True)
         self._pending, self._pending_bytes = [], 0
