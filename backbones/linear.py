@@ -1,9 +1,11 @@
 """Linear maps in e3nn's convention: weights of unit variance, divided by the root of the fan-in when used.
 
-One learning rate then suits every width.
+One learning rate then suits every width. In all of them, `inputs` and `outputs` count channels. `gain` is a fixed
+factor of the result, and `start` scales the first weights only: with 0, the map starts silent and still learns.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +19,7 @@ from backbones.kernels.matmul import matmul_each
 
 
 class Linear(Fusable):
-    """No bias, so it is equivariant on the channels of any irrep."""
+    """y = gain · x W / √inputs. It has no bias, so it is equivariant on the channels of any irrep."""
 
     def __init__(self, inputs: int, outputs: int, gain: float = 1.0, start: float = 1.0) -> None:
         super().__init__()
@@ -32,13 +34,17 @@ def apply_linears(linears: Sequence[Any], values: Sequence[Tensor]) -> Sequence[
     """Each `Linear` on its own values, in one call. None in place of a `Linear` gives None."""
     present = [linear for linear in linears if linear is not None]
     inputs = [value for linear, value in zip(linears, values, strict=True) if linear is not None]
-    weights, scales = [linear.weight for linear in present], [linear.scale for linear in present]
-    results = iter(matmul_each(inputs, weights, scales, all(linear.fused for linear in present)))
+    results = iter(_apply_with(present, [linear.weight for linear in present], inputs))
     return [None if linear is None else next(results) for linear in linears]
 
 
+def _apply_with(linears: Sequence[Any], weights: Sequence[Tensor], values: Sequence[Tensor]) -> Sequence[Tensor]:
+    scales = [linear.scale for linear in linears]
+    return matmul_each(values, weights, scales, fused=all(linear.fused for linear in linears))
+
+
 class Affine(Linear):
-    """With a bias, so for scalars only."""
+    """y = gain · (x W / √inputs + b). The bias suits scalars only."""
 
     def __init__(self, inputs: int, outputs: int, gain: float = 1.0, start: float = 1.0) -> None:
         super().__init__(inputs, outputs, gain, start)
@@ -50,20 +56,23 @@ class Affine(Linear):
 
 
 class HeadLinear(nn.Module):
-    """One square matrix for each head."""
+    """y_h = x_h W_h / √width, where each of the `heads` has a slice of width = `channels` / `heads`."""
 
     def __init__(self, heads: int, channels: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(heads, channels // heads, channels // heads))
-        self.scale = (channels // heads) ** -0.5
+        width = channels // heads
+        self.weight = nn.Parameter(torch.randn(heads, width, width))
+        self.scale = width**-0.5
 
     def forward(self, values: Tensor) -> Tensor:  # [..., channels]
-        by_head = values.reshape(-1, *self.weight.shape[:2]).transpose(0, 1)
-        return torch.bmm(by_head, self.weight * self.scale).transpose(0, 1).reshape(values.shape)
+        weight = self.weight * self.scale
+        heads, width, _ = weight.shape
+        by_head = values.reshape(-1, heads, width).transpose(0, 1)
+        return torch.bmm(by_head, weight).transpose(0, 1).reshape(values.shape)
 
 
 class IrrepsLinear(nn.Module):
-    """Mixes channels within each irrep that both sides have."""
+    """A `Linear` for each irrep that `inputs` and `outputs` both have. They give each irrep's channels."""
 
     def __init__(
         self, inputs: Mapping[Irrep, int], outputs: Mapping[Irrep, int], gain: float = 1.0, start: float = 1.0
@@ -87,38 +96,48 @@ class Elements(NamedTuple):
     listed: int  # elements in that list
 
     def pick(self, weights: Tensor) -> Tensor:  # [elements × rows, columns] → [kept elements × rows, columns]
-        return weights if self.kept is None else weights.unflatten(0, (self.listed, -1))[self.kept].flatten(0, 1)
+        """The rows of the kept elements."""
+        if self.kept is None:
+            return weights
+        return weights.unflatten(0, (self.listed, -1))[self.kept].flatten(0, 1)
 
 
 class ElementLinear(nn.Module):
-    """Like `IrrepsLinear`, with one matrix for each element: the tensor product with a one-hot vector."""
+    """y_i = x_i W_z(i) / √(elements · inputs): like `IrrepsLinear`, with a matrix for each of the `elements`.
+
+    That is the tensor product with a one-hot vector, and it is computed as one.
+    """
 
     def __init__(self, elements: int, inputs: Mapping[Irrep, int], outputs: Mapping[Irrep, int]) -> None:
         super().__init__()
         self.linear = IrrepsLinear({irrep: elements * channels for irrep, channels in inputs.items()}, outputs)
 
     def forward(self, features: Features, elements: Elements) -> Features:
-        mask, irreps = elements.one_hot[:, None, :, None], self.linear.irreps
+        irreps = self.linear.irreps
         linears: list[Any] = list(self.linear.maps.values())
-        spread = [(features[irrep].unsqueeze(2) * mask).flatten(2) for irrep in irreps]
-        weights, scales = [elements.pick(linear.weight) for linear in linears], [linear.scale for linear in linears]
-        return dict(
-            zip(irreps, matmul_each(spread, weights, scales, all(linear.fused for linear in linears)), strict=True)
-        )
+        one_hot = elements.one_hot[:, None, :, None]
+        # Each is [atoms, 2 l + 1, kept elements × channels], and zero outside the slice of the atom's own element.
+        spread = [(features[irrep].unsqueeze(2) * one_hot).flatten(2) for irrep in irreps]
+        weights = [elements.pick(linear.weight) for linear in linears]
+        return dict(zip(irreps, _apply_with(linears, weights, spread), strict=True))
 
 
 def perceptron(widths: Sequence[int]) -> nn.Sequential:
-    """Without biases it maps zero to zero, so a radial network vanishes at the cutoff with its input."""
+    """`Linear` layers from `widths[0]` to `widths[-1]` channels, with SiLU between.
+
+    It maps zero to zero, so a radial network vanishes at the cutoff with its input.
+    """
     layers: list[nn.Module] = [Linear(widths[0], widths[1])]
-    for inputs, outputs in zip(widths[1:], widths[2:], strict=False):
+    for inputs, outputs in pairwise(widths[1:]):
         layers += [Silu(inputs), Linear(inputs, outputs)]
     return nn.Sequential(*layers)
 
 
 def two_layers(inputs: int, hidden: int, outputs: int, gain: float = 1.0) -> nn.Sequential:
-    """With biases, and SiLU between."""
+    """Two `Affine` layers, with SiLU on the `hidden` channels between."""
     return nn.Sequential(Affine(inputs, hidden), Silu(hidden), Affine(hidden, outputs, gain))
 
 
 def add_features(features: Features, update: Features) -> Features:
+    """Their sum, in the irreps of `features`. `update` may lack some."""
     return {irrep: value + update[irrep] if irrep in update else value for irrep, value in features.items()}

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from e3nn.o3 import Irrep, Irreps
 from torch import Tensor, nn
 
-from backbones.activations import GateFormula
 from backbones.base import SCALAR, Backbone, Edges, Features, LayerOutput, natural_irreps
 from backbones.kernels import Kernel
 from backbones.layers.convolution import convolution_paths
 from backbones.layers.embedding import Context, Embedding
+from backbones.layers.gate import GateFormula
 from backbones.layers.geometry import PairGeometry
 from backbones.layers.interaction import Interaction
 from backbones.linear import ElementLinear, Linear, add_features

@@ -15,7 +15,7 @@ import torch
 from e3nn import nn as e3nn_nn
 from e3nn import o3
 
-from backbones.activations import GateFormula, Silu
+from backbones.activations import Silu
 from backbones.base import natural_irreps
 from backbones.kernels import Kernel, set_fused
 from backbones.kernels.backends.c import compiler
@@ -24,6 +24,7 @@ from backbones.kernels.backends.triton.launch import TritonCompiled
 from backbones.kernels.operations import FUNCTIONS
 from backbones.layers.contraction import SymmetricContraction, independent_products
 from backbones.layers.convolution import Convolution, convolution_paths
+from backbones.layers.gate import GateFormula
 from backbones.layers.geometry import PairGeometry
 from backbones.layers.pairs import PairInputs
 

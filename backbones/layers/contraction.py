@@ -1,5 +1,6 @@
 """MACE's symmetric contraction: every equivariant polynomial of an atom's basis A, up to the correlation order."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache
 from itertools import combinations_with_replacement
@@ -10,20 +11,23 @@ import torch
 from e3nn.o3 import Irrep
 from torch import Tensor, nn
 
-from backbones.kernels.formula import Block, Rows
-from backbones.kernels.kernel import Kernel
-from backbones.layers.coupling import clebsch_gordan, couple, coupled_degrees
+from backbones.kernels import Block, Kernel, Rows
+from backbones.layers.coupling import clebsch_gordan, couple, coupled_degrees, natural_irrep
 
 
 class Product(NamedTuple):
-    """A_l1, or (A_l1 ⊗ A_l2)_inner, or ((A_l1 ⊗ A_l2)_inner ⊗ A_l3)_degree."""
+    """A_l1, or (A_l1 ⊗ A_l2)_inner, or ((A_l1 ⊗ A_l2)_inner ⊗ A_l3)_degree, each within one channel."""
 
-    factors: tuple[int, ...]
-    inner: int
+    factors: tuple[int, ...]  # their degrees
+    inner: int  # the degree of its head: the first two factors, or the only one
     degree: int
 
 
-def product_values(product: Product, basis: list[np.ndarray]) -> np.ndarray:  # each [2 l + 1, points]
+def product_values(
+    product: Product,
+    basis: list[np.ndarray],  # A_l for each degree, [2 l + 1, points]
+) -> np.ndarray:  # [2 degree + 1, points]
+    """The product's value at some points, in NumPy."""
     value = basis[product.factors[0]]
     for l, coupled in zip(product.factors[1:], (product.inner, product.degree), strict=False):
         value = np.einsum("ijk,in,jn->kn", clebsch_gordan(len(value) // 2, l, coupled), value, basis[l])
@@ -32,45 +36,53 @@ def product_values(product: Product, basis: list[np.ndarray]) -> np.ndarray:  # 
 
 @cache
 def independent_products(edge_degree: int, correlation: int, degree: int) -> tuple[Product, ...]:
-    """A basis of the polynomials of one degree, with parity (-1)^degree. Model files rely on its order.
+    """A basis of the polynomials in A_0 to A_edge_degree that have this degree, and at most `correlation` factors.
 
-    Equal factors commute, so many couplings repeat others or vanish. Those with a low inner degree are the cheapest
-    to compute, and are kept first.
+    Equal factors commute, so many couplings repeat others or vanish. Model files rely on the order of those kept.
     """
-    degrees = range(edge_degree + 1)
-    pairs = [(pair, l) for pair in combinations_with_replacement(degrees, 2) for l in coupled_degrees(*pair)]
-    candidates = [Product((degree,), degree, degree)] if degree <= edge_degree else []
-    candidates += [Product(pair, l, degree) for pair, l in pairs if l == degree]
-    candidates += [
-        Product((*pair, last), l, degree)
-        for pair, l in sorted(pairs, key=lambda entry: entry[1])
-        for last in degrees
-        if degree in coupled_degrees(l, last)
+    candidates = [
+        product
+        for product in _all_products(edge_degree, degree)
+        if len(product.factors) <= correlation and sum(product.factors) % 2 == degree % 2  # parity (-1)^degree
     ]
-    candidates = [p for p in candidates if len(p.factors) <= correlation and sum(p.factors) % 2 == degree % 2]
-
-    # Polynomials are independent exactly when their values at enough random points are.
+    # Polynomials are independent exactly when their values at enough random points are. This is Gram-Schmidt on those.
     generator = np.random.default_rng(0)
-    basis = [generator.normal(size=(2 * l + 1, 2 * len(candidates))) for l in degrees]
+    basis = [generator.normal(size=(2 * l + 1, 2 * len(candidates))) for l in range(edge_degree + 1)]
     kept: list[Product] = []
-    span: list[np.ndarray] = []
+    directions: list[np.ndarray] = []
     for product in candidates:
         rest = product_values(product, basis).ravel()
-        for direction in span:
+        for direction in directions:
             rest = rest - (rest @ direction) * direction
         if np.linalg.norm(rest) > 1e-6:
             kept.append(product)
-            span.append(rest / np.linalg.norm(rest))
+            directions.append(rest / np.linalg.norm(rest))
     return tuple(kept)
+
+
+def _all_products(edge_degree: int, degree: int) -> list[Product]:
+    """Of one, two and three factors. Those with a low inner degree are the cheapest to compute, and come first."""
+    degrees = range(edge_degree + 1)
+    heads = []
+    for factors in combinations_with_replacement(degrees, 2):
+        heads += [Product(factors, inner, inner) for inner in coupled_degrees(*factors)]
+
+    products = [Product((degree,), degree, degree)] if degree <= edge_degree else []
+    products += [head for head in heads if head.degree == degree]
+    for head in sorted(heads, key=lambda head: head.inner):
+        for last in degrees:
+            if degree in coupled_degrees(head.inner, last):
+                products.append(Product((*head.factors, last), head.inner, degree))
+    return products
 
 
 @dataclass(frozen=True)
 class ContractionFormula:
-    """One row is one atom; its element picks the weights."""
+    """The formula of `SymmetricContraction`. One row is one atom, and its element picks the weights."""
 
     products: tuple[Product, ...]
-    sources: tuple[int, ...]
-    targets: tuple[int, ...]
+    sources: tuple[int, ...]  # the degrees of A that it reads
+    targets: tuple[int, ...]  # the degrees that it writes
 
     def __call__(self, rows: Rows) -> None:
         weights = rows.read("weights", (len(self.products),), at="species")
@@ -78,35 +90,49 @@ class ContractionFormula:
 
         @cache
         def head(factors: tuple[int, ...], inner: int) -> Block:
-            return basis[inner] if len(factors) == 1 else couple(rows, basis[factors[0]], basis[factors[1]], inner)
+            if len(factors) == 1:
+                return basis[inner]
+            return couple(rows, basis[factors[0]], basis[factors[1]], inner)
 
         # Products that end in the same coupling are weighted and summed first, and coupled once.
-        groups: dict[tuple[int, tuple[int, ...], int], list[int]] = {}
+        groups: dict[tuple[int, tuple[int, ...], int], list[int]] = defaultdict(list)
         for number, (factors, inner, degree) in enumerate(self.products):
-            groups.setdefault((inner, factors[2:], degree), []).append(number)
-        totals: dict[int, Block] = dict.fromkeys(self.targets, 0)
-        for (inner, last, degree), numbers in sorted(groups.items()):
-            mixed = sum(weights[number] * head(self.products[number].factors[:2], inner) for number in numbers)
-            totals[degree] = totals[degree] + (couple(rows, mixed, basis[last[0]], degree) if last else mixed)
+            groups[inner, factors[2:], degree].append(number)
+        messages: dict[int, Block] = dict.fromkeys(self.targets, 0)
+        for (inner, third_factor, degree), numbers in sorted(groups.items()):
+            term = sum(weights[number] * head(self.products[number].factors[:2], inner) for number in numbers)
+            if third_factor:
+                term = couple(rows, term, basis[third_factor[0]], degree)
+            messages[degree] = messages[degree] + term
         for degree in self.targets:
-            rows.add(f"message_{degree}", totals[degree][:, None])
+            rows.add(f"message_{degree}", messages[degree][:, None])
 
 
 class SymmetricContraction(nn.Module):
+    """m_i^(L) = Σ_p w_z(i),p B_p(A_i) in each channel, over the `independent_products` B_p of degree L.
+
+    Args:
+        elements: Each has weights of its own.
+        channels: Of A and of m.
+        edge_degree: The highest degree of A.
+        correlation: The most factors in a product, 1 to 3.
+        hidden_degree: The highest L.
+    """
+
     def __init__(self, elements: int, channels: int, edge_degree: int, correlation: int, hidden_degree: int) -> None:
         super().__init__()
-        self.products = tuple(
-            product for l in range(hidden_degree + 1) for product in independent_products(edge_degree, correlation, l)
-        )
-        sources = tuple(sorted({l for product in self.products for l in product.factors}))
-        targets = tuple(sorted({product.degree for product in self.products}))
-        self.sources = [Irrep(l, (-1) ** l) for l in sources]
-        self.targets = [Irrep(l, (-1) ** l) for l in targets]
+        self.products: tuple[Product, ...] = ()
+        for degree in range(hidden_degree + 1):
+            self.products += independent_products(edge_degree, correlation, degree)
+        sources = sorted({l for product in self.products for l in product.factors})
+        targets = sorted({product.degree for product in self.products})
+        self.sources, self.targets = list(map(natural_irrep, sources)), list(map(natural_irrep, targets))
         # As in MACE, a weight starts smaller the more products share its order and degree.
         kinds = [(len(product.factors), product.degree) for product in self.products]
-        counts = torch.tensor([kinds.count(kind) for kind in kinds])
-        self.weight = nn.Parameter(torch.randn(elements, len(kinds), channels) / counts[:, None])
-        self.kernel = Kernel(ContractionFormula(self.products, sources, targets), channels)
+        counts = Counter(kinds)
+        divisors = torch.tensor([counts[kind] for kind in kinds])
+        self.weight = nn.Parameter(torch.randn(elements, len(self.products), channels) / divisors[:, None])
+        self.kernel = Kernel(ContractionFormula(self.products, tuple(sources), tuple(targets)), channels)
 
     def forward(
         self,

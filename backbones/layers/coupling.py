@@ -15,6 +15,11 @@ def clebsch_gordan(left: int, right: int, degree: int) -> np.ndarray:  # [2 left
     return o3.wigner_3j(left, right, degree, dtype=torch.float64, device="cpu").numpy() * (2 * degree + 1) ** 0.5
 
 
+def natural_irrep(degree: int) -> o3.Irrep:
+    """That of the spherical harmonics, with the parity (-1)^degree."""
+    return o3.Irrep(degree, (-1) ** degree)
+
+
 def coupled_degrees(left: int, right: int) -> range:
     """|l₁ - l₂| to l₁ + l₂."""
     return range(abs(left - right), left + right + 1)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from backbones.base import SCALAR, Edges, Features
 from backbones.kernels import Kernel
@@ -12,24 +13,37 @@ from backbones.layers.pairs import PairInputs
 from backbones.layers.spline import SUPPORT, SplineGeometry
 from backbones.linear import Elements
 
-FEW_ELEMENTS = 4
+FEW_ELEMENTS = 4  # with more, it pays to leave out those that a batch lacks
 
 
 class Context(NamedTuple):
-    species: Tensor  # [atoms]
+    """What every layer of a built-in backbone gets."""
+
+    species: Tensor  # [atoms] position in the model's list of elements
     elements: Elements
     pairs: PairInputs
 
 
 class Embedding(nn.Module):
+    """h_i = (W_z(i),0 + Σ_k c_k W_z(i),k) / √elements, for the conditions c, and the geometry of each pair.
+
+    Args:
+        elements: How many the model knows.
+        conditions: How many inputs a whole structure has: its total charge and spin, as far as they are used.
+        channels: Of h.
+        cutoff: In Å.
+        geometry: Gives the harmonics and the radial basis.
+        radial_gain: A factor of that basis.
+    """
+
     def __init__(
         self, elements: int, conditions: int, channels: int, cutoff: float, geometry: Geometry, radial_gain: float = 1.0
     ) -> None:
         super().__init__()
-        # Each element has a vector, and one more for each condition, which that condition's value multiplies.
         self.weight = nn.Parameter(torch.randn(elements, 1 + conditions, channels))
-        self.cutoff, self.exact, self.radial_gain = cutoff, geometry, radial_gain
-        self.geometry, self.splines = Kernel(geometry), Kernel(SplineGeometry(geometry.degree, SUPPORT, geometry))
+        self.cutoff, self.geometry, self.radial_gain = cutoff, geometry, radial_gain
+        self.exact = Kernel(geometry)
+        self.tabulated = Kernel(SplineGeometry(geometry.degree, SUPPORT, geometry))
         self.intervals = 0  # of the tables, once they have replaced the radial networks
 
     def forward(
@@ -38,23 +52,31 @@ class Embedding(nn.Module):
         edges: Edges,
         conditions: Tensor,  # [atoms, conditions]
     ) -> tuple[Features, Context]:
-        count = len(self.weight)
-        kept = species.unique() if species.is_cpu and count > FEW_ELEMENTS else None  # a GPU would wait for it
-        listed = torch.arange(count, device=species.device) if kept is None else kept
-        elements = Elements((species[:, None] == listed).to(self.weight.dtype), kept, count)
-        factors = nn.functional.pad(conditions, (1, 0), value=1.0) / count**0.5
-        scalars = (elements.one_hot[:, :, None] * factors[:, None]).flatten(1) @ elements.pick(
-            self.weight.flatten(0, 1)
-        )
-        return {SCALAR: scalars[:, None]}, Context(species, elements, self._pairs(edges))
+        elements = self._elements(species)
+        factors = pad(conditions, (1, 0), value=1.0) / elements.listed**0.5  # [atoms, 1 + conditions]
+        spread = (elements.one_hot[:, :, None] * factors[:, None]).flatten(1)
+        scalars = spread @ elements.pick(self.weight.flatten(0, 1))
+        pairs = self._tabulated_pairs(edges) if self.intervals else self._exact_pairs(edges)
+        return {SCALAR: scalars[:, None]}, Context(species, elements, pairs)
 
-    def _pairs(self, edges: Edges) -> PairInputs:
+    def _elements(self, species: Tensor) -> Elements:
+        listed = len(self.weight)
+        if listed > FEW_ELEMENTS and species.is_cpu:  # the host would wait for a GPU's `unique`
+            kept = columns = species.unique()
+        else:
+            kept, columns = None, torch.arange(listed, device=species.device)
+        one_hot = (species[:, None] == columns).to(self.weight.dtype)
+        return Elements(one_hot, kept, listed)
+
+    def _exact_pairs(self, edges: Edges) -> PairInputs:
+        found = self.exact(vectors=edges.vectors / self.cutoff)
+        return PairInputs(edges.first, edges.second, found["harmonics"], found["basis"] * self.radial_gain)
+
+    def _tabulated_pairs(self, edges: Edges) -> PairInputs:
         vectors = edges.vectors / self.cutoff
-        if not self.intervals:
-            geometry = self.geometry(vectors=vectors)
-            return PairInputs(edges.first, edges.second, geometry["harmonics"], geometry["basis"] * self.radial_gain)
-        interval = (vectors.detach().norm(dim=1) * self.intervals).long().clamp(0, self.intervals - 1)
-        place = nn.functional.pad(interval[:, None].to(vectors.dtype), (0, 1), value=self.intervals)
-        geometry = self.splines(vectors=vectors, place=place)
-        rows = interval + torch.arange(SUPPORT, device=interval.device)[:, None]
-        return PairInputs(edges.first, edges.second, geometry["harmonics"], geometry["basis"], rows.unbind())
+        lengths = vectors.detach().norm(dim=1)
+        interval = (lengths * self.intervals).long().clamp(0, self.intervals - 1)
+        place = pad(interval[:, None].to(vectors.dtype), (0, 1), value=self.intervals)
+        found = self.tabulated(vectors=vectors, place=place)
+        table_rows = interval + torch.arange(SUPPORT, device=interval.device)[:, None]  # [SUPPORT, pairs]
+        return PairInputs(edges.first, edges.second, found["harmonics"], found["basis"], table_rows.unbind())

@@ -1,4 +1,7 @@
-"""What a network sees of a pair: spherical harmonics of its direction, and a radial basis of its length."""
+"""What a network sees of a pair: spherical harmonics of its direction, and a radial basis of its length.
+
+Lengths are u = distance / cutoff, and `inside` is max(1 - u, 0).
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -7,60 +10,75 @@ from typing import Literal
 
 import numpy as np
 
-from backbones.kernels.formula import Block, Rows
+from backbones.kernels import Block, Rows
 from backbones.layers.coupling import clebsch_gordan, couple
 
 
 def envelope(
-    inside: Block,  # max(1 - distance / cutoff, 0)
+    inside: Block,  # max(1 - u, 0), as a block, a tensor or an array
     power: int,
 ) -> Block:
-    """The polynomial that falls from 1 to 0 at the cutoff, with two derivatives, factored to stay exact near it."""
-    scaled, series = 1 - inside, comb(power + 1, 2)
+    """The polynomial cutoff 1 - (p + 1)(p + 2) u^p / 2 + p (p + 2) u^(p + 1) - p (p + 1) u^(p + 2) / 2.
+
+    It falls from 1 to 0 with two derivatives. Factored as (1 - u)³ Σ_k<p C(k + 2, 2) u^k, it stays exact near u = 1.
+    """
+    u = 1 - inside
+    series = comb(power + 1, 2)
     for k in reversed(range(power - 1)):
-        series = series * scaled + comb(k + 2, 2)
+        series = series * u + comb(k + 2, 2)
     return inside * inside * inside * series
 
 
 def solid_harmonics(rows: Rows, vector: Block, degree: int) -> list[Block]:
-    """|r|^l Y_l(r) for l = 1 to `degree`, in e3nn's basis and component normalisation."""
+    """|r|^l Y_l(r) for l = 1 to `degree`, in e3nn's basis and component normalisation. Each is ∝ (the last ⊗ r)_l."""
     harmonics = [vector * sqrt(3)]
     for l in range(2, degree + 1):
-        # On e3nn's polar axis only the middle component is non-zero, and it must equal sqrt(2 l + 1).
+        # On e3nn's polar axis only the middle component is non-zero, and it must equal √(2 l + 1).
         norm = sqrt((2 * l + 1) / (2 * l - 1)) / float(clebsch_gordan(l - 1, 1, l)[l - 1, 1, l])
         harmonics.append(couple(rows, harmonics[-1], vector, l) * norm)
     return harmonics[:degree]
 
 
+def one(like: Block) -> Block:
+    """1 as a block, for where a formula cannot take a plain number."""
+    return like * 0 + 1
+
+
 @dataclass(frozen=True)
 class Geometry(ABC):
-    """From "vectors" [pairs, 3] in cutoffs to "harmonics" [pairs, (degree + 1)²] and "basis" [pairs, functions].
+    """A formula from "vectors" [pairs, 3], in cutoffs, to "harmonics" and "basis".
 
     One of the two carries the factor that falls to zero at the cutoff.
     """
 
-    degree: int
-    functions: int
+    degree: int  # "harmonics" is [pairs, (degree + 1)²]
+    functions: int  # "basis" is [pairs, functions]
 
     def __call__(self, rows: Rows) -> None:
         vector = rows.read("vectors", (3,))
         squared = (vector * vector).sum(0)
         inverse = rows.apply("rsqrt", squared)
-        length = squared * inverse
-        inside = rows.apply("relu", 1 - length)
-        harmonics = [component for block in solid_harmonics(rows, vector * inverse, self.degree) for component in block]
+        u = squared * inverse
+        inside = rows.apply("relu", 1 - u)
+
+        components: list[Block] = []
+        for block in solid_harmonics(rows, vector * inverse, self.degree):
+            components += list(block)
         factor = self.harmonics_factor(rows, inside)
-        rows.add("harmonics", rows.stack([component * factor for component in (length * 0 + 1, *harmonics)]))
-        rows.add("basis", self.basis(rows, length, inverse, self.basis_factor(inside)))
+        rows.add("harmonics", rows.stack([component * factor for component in (one(u), *components)]))
+        rows.add("basis", self.basis(rows, u, inverse, self.basis_factor(inside)))
 
     def harmonics_factor(self, rows: Rows, inside: Block) -> Block:
+        """The cutoff function, if the harmonics carry it."""
         return 1
 
     def basis_factor(self, inside: Block) -> Block:
+        """The cutoff function, if the basis carries it."""
         return 1
 
     @abstractmethod
-    def basis(self, rows: Rows, length: Block, inverse: Block, factor: Block) -> Block: ...
+    def basis(self, rows: Rows, u: Block, inverse: Block, factor: Block) -> Block:  # [functions]
+        """The radial basis. `inverse` is 1 / u, and `factor` is the `basis_factor`."""
 
 
 @dataclass(frozen=True)
@@ -72,41 +90,48 @@ class PairGeometry(Geometry):
     def basis_factor(self, inside: Block) -> Block:
         return envelope(inside, self.envelope_power)
 
-    def basis(self, rows: Rows, length: Block, inverse: Block, factor: Block) -> Block:
-        return _sines(rows, length, factor * inverse, self.functions)
+    def basis(self, rows: Rows, u: Block, inverse: Block, factor: Block) -> Block:
+        return _sines(rows, u, factor * inverse, self.functions)
 
 
 @dataclass(frozen=True)
 class CosineGeometry(Geometry):
-    """The harmonics carry the cutoff function (1 + cos π u) / 2.
+    """The harmonics carry the cutoff function (1 + cos π u) / 2. The N functions of the basis are, by `kind`:
 
-    Bases: sin(n π u) / u; Gaussians of u, as wide as their spacing; or Gaussians of exp(-r), which need `cutoff` in Å.
+    - bessel: sin(n π u) / u, for n = 1 to N.
+    - gaussian: exp(-((N - 1) u - n)² / 2), for n = 0 to N - 1. They are as wide as their spacing.
+    - exponential: exp(-β (e^-r - μ_n)²), with the μ_n spread evenly from e^-cutoff to 1, and r in Å.
     """
 
     kind: Literal["bessel", "gaussian", "exponential"]
-    cutoff: float = 1.0
+    cutoff: float = 1.0  # Å; only the exponential basis needs it
 
     def harmonics_factor(self, rows: Rows, inside: Block) -> Block:
         root = rows.apply("sin", inside * (pi / 2))
         return root * root
 
-    def basis(self, rows: Rows, length: Block, inverse: Block, factor: Block) -> Block:
+    def basis(self, rows: Rows, u: Block, inverse: Block, factor: Block) -> Block:
         if self.kind == "bessel":
-            return _sines(rows, length, inverse, self.functions)
+            return _sines(rows, u, inverse, self.functions)
         if self.kind == "gaussian":
-            offsets, exponent = [length * max(self.functions - 1, 1) - n for n in range(self.functions)], -0.5
-        else:
-            decayed, end = rows.apply("exp", length * -self.cutoff), exp(-self.cutoff)
-            offsets = [decayed - centre for centre in np.linspace(end, 1, self.functions).tolist()]
-            exponent = -((2 * (1 - end) / self.functions) ** -2)
-        stacked = rows.stack(offsets)
-        return rows.apply("exp", stacked * stacked * exponent)
+            in_spacings = u * max(self.functions - 1, 1)
+            return _gaussians(rows, in_spacings, list(range(self.functions)), beta=0.5)
+        lowest = exp(-self.cutoff)
+        centres = np.linspace(lowest, 1, self.functions).tolist()
+        beta = (2 * (1 - lowest) / self.functions) ** -2
+        return _gaussians(rows, rows.apply("exp", u * -self.cutoff), centres, beta)
 
 
-def _sines(rows: Rows, length: Block, factor: Block, count: int) -> Block:
-    """factor sin(n π u) for n = 1 to `count`, by sin((n + 1) x) = 2 cos(x) sin(n x) - sin((n - 1) x)."""
-    twice_cosine = rows.apply("cos", length * pi) * 2
-    waves = [0, rows.apply("sin", length * pi) * factor]
+def _gaussians(rows: Rows, x: Block, centres: list[float], beta: float) -> Block:
+    """exp(-β (x - centre)²)."""
+    offsets = rows.stack([x - centre for centre in centres])
+    return rows.apply("exp", offsets * offsets * -beta)
+
+
+def _sines(rows: Rows, u: Block, factor: Block, count: int) -> Block:
+    """factor · sin(n π u) for n = 1 to `count`, by sin((n + 1) x) = 2 cos(x) sin(n x) - sin((n - 1) x)."""
+    twice_cosine = rows.apply("cos", u * pi) * 2
+    waves = [0, rows.apply("sin", u * pi) * factor]
     while len(waves) <= count:
         waves.append(twice_cosine * waves[-1] - waves[-2])
     return rows.stack(waves[1:])

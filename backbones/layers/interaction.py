@@ -12,14 +12,25 @@ from backbones.linear import IrrepsLinear, perceptron
 
 
 class Interaction(nn.Module):
+    """A_i = gain · W_after Σ_j R(|r_ij|) (W_before h_j ⊗ Y(r_ij)), over every path from a source to a target.
+
+    Args:
+        sources: The irreps of h.
+        targets: The irreps of A, with the channels of each.
+        channels: Of h.
+        edge_degree: The highest degree of Y.
+        radial_widths: Of the radial basis, then of the hidden layers of R.
+        gain: Offsets the number of neighbours.
+    """
+
     def __init__(
         self,
         sources: Sequence[Irrep],
-        targets: Mapping[Irrep, int],  # channels of each
+        targets: Mapping[Irrep, int],
         channels: int,
         edge_degree: int,
-        radial_widths: Sequence[int],  # the radial basis, then the hidden layers
-        gain: float,  # offsets the number of neighbours
+        radial_widths: Sequence[int],
+        gain: float,
     ) -> None:
         super().__init__()
         self.convolution = Convolution(convolution_paths(sources, edge_degree, targets), channels, edge_degree)
@@ -29,4 +40,5 @@ class Interaction(nn.Module):
         self.after = IrrepsLinear(self.convolution.output_channels, targets, gain)
 
     def forward(self, features: Features, context: Context) -> Features:
-        return self.after(self.convolution(self.before(features), self.radial, context.pairs))
+        sums = self.convolution(self.before(features), self.radial, context.pairs)
+        return self.after(sums)

@@ -16,7 +16,15 @@ RADIAL_FUNCTIONS = 8
 
 
 class NeighbourSum(nn.Module):
-    """A_i^(l) = Σ_j R_l(|r_ij|) (W h_j) Y_l(r_ij), with R linear in a Bessel basis."""
+    """A_i^(l) = gain · Σ_j R_l(|r_ij|) (W h_j) Y_l(r_ij), with R linear in a Bessel basis.
+
+    Args:
+        inputs: Channels of the scalars h.
+        channels: Of A.
+        irreps: Of A. Each must be that of a spherical harmonic.
+        cutoff: In Å.
+        gain: Offsets the number of neighbours.
+    """
 
     def __init__(self, inputs: int, channels: int, irreps: Sequence[Irrep], cutoff: float, gain: float) -> None:
         super().__init__()

@@ -7,16 +7,27 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from backbones.kernels.formula import Formula
-from backbones.kernels.kernel import Kernel
+from backbones.kernels import Formula, Kernel
 from backbones.layers.spline import TABLE_ROWS, Tabulated
 
-BOTH_WAYS = (("first", "second", 1), ("second", "first", -1))  # sender, receiver, and the sign of the vector between
 CHUNK_PAIRS = 100_000
 MOST_CHUNKS = 16  # each chunk returns a sum for every atom, so more of them would make the time quadratic
 
 
+class Way(NamedTuple):
+    """One of the two messages of a pair."""
+
+    sender: str  # the name of the index
+    receiver: str
+    sign: int  # of the pair's vector, to make it point from the sender to the receiver
+
+
+BOTH_WAYS = (Way("first", "second", 1), Way("second", "first", -1))
+
+
 class PairInputs(NamedTuple):
+    """Each pair within the cutoff, once, as a network sees it."""
+
     first: Tensor  # [pairs]
     second: Tensor  # [pairs]
     harmonics: Tensor  # [pairs, (degree + 1)²], of the vector from first to second
@@ -25,7 +36,7 @@ class PairInputs(NamedTuple):
 
 
 class RadialTable(nn.Module):
-    """Stands in for a radial network."""
+    """Stands in for a radial network, as the `coefficients` of its B-splines."""
 
     coefficients: Tensor  # [intervals + spline degree, weights]
 
@@ -35,28 +46,38 @@ class RadialTable(nn.Module):
 
 
 class PairKernel(nn.Module):
-    """The formula reads "radial" and "harmonics" of the pairs, and tensors of the atoms at "first" and "second"."""
+    """A `Kernel` whose rows are pairs. It runs the radial network too, or looks its table up.
+
+    `formula` reads "radial" and "harmonics" of the pairs. It reads and writes tensors of the atoms at "first" and
+    "second".
+    """
 
     def __init__(self, formula: Formula, channels: int) -> None:
         super().__init__()
-        self.exact, self.tabulated = Kernel(formula, channels), Kernel(Tabulated(formula), channels)
+        self.exact = Kernel(formula, channels)
+        self.tabulated = Kernel(Tabulated(formula), channels)
 
     def forward(self, radial: nn.Module, pairs: PairInputs, atoms: int, **of_atoms: Tensor | None) -> dict[str, Tensor]:
-        def part(first: Tensor, second: Tensor, harmonics: Tensor, basis: Tensor, *rows: Tensor) -> dict[str, Tensor]:
+        """The formula's outputs, each with a row for each of the `atoms`. `of_atoms` are its other inputs."""
+        is_table = isinstance(radial, RadialTable)
+
+        def sums_of(first: Tensor, second: Tensor, harmonics: Tensor, basis: Tensor, *rows: Tensor) -> dict:
             operands = {"first": first, "second": second, "harmonics": harmonics, **of_atoms}
-            if isinstance(radial, RadialTable):
+            if is_table:
                 table_rows = dict(zip(TABLE_ROWS, rows, strict=True))
                 return self.tabulated(atoms, table=radial.coefficients, splines=basis, **table_rows, **operands)
             return self.exact(atoms, radial=radial(basis), **operands)
 
-        columns = (*pairs[:4], *pairs.table_rows)
-        stores_nothing = isinstance(radial, RadialTable) and self.tabulated.back_end(pairs.harmonics)
-        if stores_nothing or len(pairs.first) <= CHUNK_PAIRS:
-            return part(*columns)
+        columns = (pairs.first, pairs.second, pairs.harmonics, pairs.radial_basis, *pairs.table_rows)
+        stores_no_weights = is_table and self.tabulated.back_end(pairs.harmonics) is not None
+        if stores_no_weights or len(pairs.first) <= CHUNK_PAIRS:
+            return sums_of(*columns)
+
         # The backward pass computes each chunk again, so only one chunk's radial weights exist at a time.
         count = min(ceil(len(pairs.first) / CHUNK_PAIRS), MOST_CHUNKS)
+        chunks = zip(*(column.chunk(count) for column in columns), strict=True)
         totals: dict[str, Tensor] = {}
-        for chunk in zip(*(column.chunk(count) for column in columns), strict=True):
-            sums = checkpoint(part, *chunk, use_reentrant=False, preserve_rng_state=False)
-            totals = {name: totals[name] + more for name, more in sums.items()} if totals else sums
+        for chunk in chunks:
+            sums = checkpoint(sums_of, *chunk, use_reentrant=False, preserve_rng_state=False)
+            totals = {name: totals[name] + sums[name] for name in sums} if totals else sums
         return totals

@@ -1,6 +1,7 @@
-"""Replace a backbone's radial networks by splines, for inference."""
+"""Replace a backbone's radial networks by tables of splines, for inference."""
 
 import copy
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from scipy.interpolate import make_lsq_spline
 from torch import nn
 
 from backbones.base import Backbone
-from backbones.kernels import Kernel
+from backbones.kernels import Kernel, set_fused
 from backbones.layers.embedding import Embedding
 from backbones.layers.pairs import RadialTable
 from backbones.layers.spline import DEGREE
@@ -21,52 +22,67 @@ STEP = 1e-6  # of the central differences that check the slope, in cutoffs
 
 
 def tabulate(backbone: Backbone) -> bool:
-    """In place, with the fewest intervals that meet the tolerance. If none does, nothing changes."""
+    """In place, with the fewest intervals that meet the tolerance. If none do, it changes nothing and returns False."""
     names = backbone.radial_networks()
     if not names:
         return False
     (embedding,) = (module for module in backbone.modules() if isinstance(module, Embedding))
-    exact = [_ExactRadial(embedding, backbone.get_submodule(name)) for name in names]
+    functions = [_RadialFunction(embedding, backbone.get_submodule(name)) for name in names]
     for intervals in INTERVALS:
-        tables: list[np.ndarray] = []
-        while len(tables) < len(names) and (table := exact[len(tables)].fit(intervals)) is not None:
-            tables.append(table)
-        if len(tables) == len(names):
-            for name, table in zip(names, tables, strict=True):
-                backbone.set_submodule(name, RadialTable(torch.from_numpy(table).to(embedding.weight).contiguous()))
-            embedding.intervals = intervals
-            return True
+        tables = _fit_all(functions, intervals)
+        if tables is None:
+            continue
+        for name, table in zip(names, tables, strict=True):
+            coefficients = torch.from_numpy(table).to(embedding.weight).contiguous()
+            backbone.set_submodule(name, RadialTable(coefficients))
+        embedding.intervals = intervals
+        return True
     return False
 
 
-class _ExactRadial:
-    """A radial network as a float64 function of u = distance / cutoff."""
+class _RadialFunction:
+    """A radial network with its basis, as a float64 function of u = distance / cutoff."""
 
     def __init__(self, embedding: Embedding, network: nn.Module) -> None:
-        self.geometry, self.gain = embedding.exact, embedding.radial_gain
+        self.geometry, self.gain = embedding.geometry, embedding.radial_gain
         self.nearest = min(NEAREST / embedding.cutoff, 0.5)
-        self.kernel, self.network = Kernel(self.geometry), copy.deepcopy(network).to("cpu", torch.float64)
-        for module in (self.kernel, *self.network.modules()):
-            if isinstance(module, Kernel):
-                module.fused = False  # too little work to compile for
+        self.kernel = Kernel(self.geometry)
+        self.network = copy.deepcopy(network).to("cpu", torch.float64)
+        for module in (self.kernel, self.network):
+            set_fused(module, False)  # too little work to compile for
 
     def __call__(self, u: np.ndarray) -> np.ndarray:  # [points] → [points, weights]
+        vectors = torch.from_numpy(np.outer(u, [1.0, 0.0, 0.0]))
         with torch.no_grad():
-            basis = self.kernel(vectors=torch.from_numpy(np.outer(u, [1.0, 0.0, 0.0])))["basis"]
-            return self.network(basis * self.gain).numpy()
+            return self.network(self.kernel(vectors=vectors)["basis"] * self.gain).numpy()
 
     def fit(self, intervals: int) -> np.ndarray | None:  # [intervals + DEGREE, weights]
-        """The envelope stays outside the spline, so that the weights still vanish exactly at the cutoff."""
+        """R(u) ≈ envelope(u) Σ_k c_k B_k(u) by least squares; None if its slope is off.
 
-        def factor(u: np.ndarray) -> np.ndarray:
-            return self.geometry.basis_factor(1 - u[:, None])
-
-        u = (np.arange(SAMPLES * intervals) + 0.5) / (SAMPLES * intervals)
+        The envelope stays outside the spline, so that the weights still vanish exactly at the cutoff.
+        """
+        samples = (np.arange(SAMPLES * intervals) + 0.5) / (SAMPLES * intervals)
         knots = np.arange(-DEGREE, intervals + DEGREE + 1) / intervals
-        spline = make_lsq_spline(u, self(u) / factor(u), knots, DEGREE)
+        spline = make_lsq_spline(samples, self(samples) / self._envelope(samples), knots, DEGREE)
 
-        between = (np.arange(int(2 * intervals * self.nearest), 2 * intervals) + 0.4) / (2 * intervals)
-        up, down = between + STEP, between - STEP
-        rise = self(up) - self(down)
-        error = spline(up) * factor(up) - spline(down) * factor(down) - rise
-        return spline.c if np.square(error).mean(1).max() <= TOLERANCE**2 * np.square(rise).mean() else None
+        # Two checks in each interval, neither on a sample.
+        checks = (np.arange(int(2 * intervals * self.nearest), 2 * intervals) + 0.4) / (2 * intervals)
+        above, below = checks + STEP, checks - STEP
+        rise = self(above) - self(below)
+        fitted_rise = spline(above) * self._envelope(above) - spline(below) * self._envelope(below)
+        worst_square = np.square(fitted_rise - rise).mean(1).max()
+        return spline.c if worst_square <= TOLERANCE**2 * np.square(rise).mean() else None
+
+    def _envelope(self, u: np.ndarray) -> np.ndarray:
+        return self.geometry.basis_factor(1 - u[:, None])
+
+
+def _fit_all(functions: Sequence[_RadialFunction], intervals: int) -> list[np.ndarray] | None:
+    """None as soon as one misses the tolerance."""
+    tables = []
+    for function in functions:
+        table = function.fit(intervals)
+        if table is None:
+            return None
+        tables.append(table)
+    return tables
