@@ -27,7 +27,11 @@ def test_views_writes_in_place_and_constants_are_replayed_rightly():
         scale.mul_(2)
         total[1].add_(before.flip(0))
         computed.append(1)
-        return {"sum": total.T + scale[:, None], "largest": (x + 1 + 2 + 3).max(0)}
+        return {
+            "sum": total.T + scale[:, None],
+            "largest": (x + 1 + 2 + 3).max(0),
+            "numbers": torch.mul(2, torch.add(x, x, alpha=3)),
+        }
 
     first = torch.ones(4)
     tape = Tape(lambda: function(first), [first])

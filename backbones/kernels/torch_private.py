@@ -110,7 +110,7 @@ def out_variant(operation: Any) -> tuple[Any, list[str]]:
         outputs = [parameter for parameter in variant._schema.arguments if parameter.is_out]
         only_tensors = all(str(parameter.type) == "Tensor" for parameter in outputs)
         if outputs and only_tensors and _input_signature(variant) == _input_signature(operation):
-            return variant, [parameter.name for parameter in outputs]
+            return variant.op, [parameter.name for parameter in outputs]
     return None, []
 
 

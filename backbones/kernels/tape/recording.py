@@ -17,6 +17,14 @@ Call = Callable[[], Any]
 Binder = Callable[[Sequence[Any], Sequence[Any]], Call]
 """From the tensors that compiled code reads and writes, to a call that runs it on their memory."""
 
+# The commonest operations. These functions parse their arguments faster than `torch.ops` does.
+_QUICKER: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.aten.add.Tensor: torch.add,
+    torch.ops.aten.mul.Tensor: torch.mul,
+    torch.ops.aten.mm.default: torch.mm,
+    torch.ops.aten.bmm.default: torch.bmm,
+}
+
 
 class Unrepeatable(Exception):
     """The computation's course depends on the values of its inputs."""
@@ -125,6 +133,8 @@ def _shape_depends_on_values(operation: Any, reads: Sequence[Tensor]) -> bool:
 
 def _call_into(operation: Any, arguments: Any, options: dict[str, Any], outputs: Any) -> Call:
     """A call that puts the operation's results where they were when it was recorded."""
+    if operation in _QUICKER:
+        return partial(_QUICKER[operation], *arguments, **options, out=outputs)
     # torch's own `out` variants of these two make a new tensor first, and then copy it.
     if torch_private.is_copy(operation):
         return partial(outputs.copy_, arguments[0])
