@@ -27,27 +27,39 @@ from range_e3.report.tables import text_table
 
 # glibc returns large blocks to the system when they are freed, and every reuse then faults its pages in again.
 ALLOCATORS = {"default": {}, "tuned": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}}
-WARM_UP = 3  # TorchScript optimises a graph on its second and third run
+WARM_UP = 3  # turns; TorchScript optimises a graph on its second and third run
+SUPERCELL_WARM_UP, SUPERCELL_REPEATS = 1, 3  # supercells are slow for the peers, whose code is warm by then
 OURS = "range-e3"
-SCALING = {"water": 1, "water × 2": 2, "water × 4": 4}  # cells
-MEMORY = "water"  # it comes first, so that no other workload has raised the peak
+WATER_BOXES = {"water": 1, "water × 2": 2, "water × 4": 4}  # by workload
+MEMORY_WORKLOAD = "water"  # it comes first, so that no other workload has raised the peak
+
+Workload = dict[str, Any]  # the keywords of `prepare` in benchmark_worker.py
+Answer = dict[str, Any]  # of a worker, after one turn
+Figures = dict[str, dict[str, float]]  # of one contender, by workload
+Results = dict[str, Figures]  # by contender
 
 
 class Contender(NamedTuple):
+    """A row of the table."""
+
     package: str
-    options: dict[str, Any]
+    options: dict[str, Any]  # for that package's class in benchmark_worker.py
     against: tuple[str, ...] = ()  # the rows whose fastest it is set against
     trains: bool = True
+    needs_gpu: bool = False
 
 
-_LOCAL, _MASTERS = {"long_range": "none"}, {"masters": 3, "heads": 8, "master_channels": 128}
+_LOCAL = {"long_range": "none"}
+_MASTERS = {"masters": 3, "heads": 8, "master_channels": 128}
 _PAINN = {"backbone": "painn", "channels": 144, "layers": 3, "radial_functions": 128}
-_MACE_MODES = ("mace-torch", "mace-torch, compiled", "mace-torch, cuEquivariance", "mace-torch, OpenEquivariance")
-CONTENDERS = {
-    _MACE_MODES[0]: Contender("mace-torch", {}),
-    _MACE_MODES[1]: Contender("mace-torch", {"compile_mode": "default"}, trains=False),
-    _MACE_MODES[2]: Contender("mace-torch", {"enable_cueq": True}),
-    _MACE_MODES[3]: Contender("mace-torch", {"enable_oeq": True}),
+_MACE_TORCH = {
+    "mace-torch": Contender("mace-torch", {}),
+    "mace-torch, compiled": Contender("mace-torch", {"compile_mode": "default"}, trains=False),
+    "mace-torch, cuEquivariance": Contender("mace-torch", {"enable_cueq": True}, needs_gpu=True),
+    "mace-torch, OpenEquivariance": Contender("mace-torch", {"enable_oeq": True}, needs_gpu=True),
+}
+_MACE_MODES = tuple(_MACE_TORCH)
+CONTENDERS = _MACE_TORCH | {
     "MACE": Contender(OURS, {"imported": True} | _LOCAL, _MACE_MODES),
     "MACE, no table or tape": Contender(OURS, {"imported": True, "frozen": False} | _LOCAL, _MACE_MODES, trains=False),
     "MACE + invariant masters": Contender(OURS, {"imported": True} | _MASTERS, ("MACE",)),
@@ -58,45 +70,75 @@ CONTENDERS = {
     "PaiNN": Contender(OURS, _PAINN | _LOCAL),
     "PaiNN + RANGE": Contender(OURS, _PAINN | _MASTERS | {"master_channels": 432}, ("PaiNN",)),
 }
-Results = dict[str, dict[str, dict[str, float]]]  # by contender and workload
 
 
-def workloads(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    def workload(task: str, path: str, *repeats: int) -> dict[str, Any]:
-        return {"task": task, "path": path, "periodic": path == arguments.water, "repeats": [*repeats, 1, 1, 1][:3]}
-
+def workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
+    """By their titles in the table, in the order in which they run."""
+    dha, catcher = {"path": arguments.dha}, {"path": arguments.catcher}
+    water = {"path": arguments.water, "supercell": [1, 1, 1]}
     return {
-        "water": workload("forces", arguments.water),
-        "DHA": workload("forces", arguments.dha),
-        "catcher": workload("forces", arguments.catcher),
-        "training": workload("training", arguments.dha, 4),
-        "MD, DHA": workload("md", arguments.dha),
-        "MD, water": workload("md", arguments.water),
-        "water × 2": workload("forces", arguments.water, 2),
-        "water × 4": workload("forces", arguments.water, 2, 2),
+        "water": water | {"task": "forces"},
+        "DHA": dha | {"task": "forces"},
+        "catcher": catcher | {"task": "forces"},
+        "training": dha | {"task": "training"},
+        "MD, DHA": dha | {"task": "md"},
+        "MD, water": water | {"task": "md"},
+        "water × 2": water | {"task": "forces", "supercell": [2, 1, 1]},
+        "water × 4": water | {"task": "forces", "supercell": [2, 2, 1]},
     }
 
 
+def pythons(arguments: argparse.Namespace) -> dict[str, str]:
+    """The interpreter of each package that has one."""
+    given = {OURS: sys.executable, "mace-torch": arguments.mace_python, "nequip": arguments.nequip_python}
+    return {package: python for package, python in given.items() if python}
+
+
+def runnable_contenders(arguments: argparse.Namespace) -> list[str]:
+    """Those of the chosen ones that have a Python, and a GPU if they need one."""
+    names = [name for name in arguments.contenders if CONTENDERS[name].package in pythons(arguments)]
+    if arguments.device == "cpu":
+        return [name for name in names if not CONTENDERS[name].needs_gpu]
+    return names
+
+
 def start(name: str, arguments: argparse.Namespace, folder: str, allocator: str) -> subprocess.Popen:
-    package, options, *_ = CONTENDERS[name]
+    """The worker process of a contender. All workers share the files in `folder`."""
+    contender = CONTENDERS[name]
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
     environment |= ALLOCATORS[allocator] | {"OMP_NUM_THREADS": str(arguments.threads), "PYTHONWARNINGS": "ignore"}
-    worker = str(Path(__file__).with_name("benchmark_worker.py"))
-    command = [pythons(arguments)[package], worker, package, folder, arguments.device, json.dumps(options)]
+    program = [pythons(arguments)[contender.package], str(Path(__file__).with_name("benchmark_worker.py"))]
+    command = [*program, contender.package, folder, arguments.device, json.dumps(contender.options)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
 
 
-def pythons(arguments: argparse.Namespace) -> dict[str, str]:
-    return {OURS: sys.executable, "mace-torch": arguments.mace_python, "nequip": arguments.nequip_python}
-
-
-def take_turn(worker: subprocess.Popen, workload: dict[str, Any]) -> dict[str, Any] | None:
+def take_turn(worker: subprocess.Popen, workload: Workload) -> Answer | None:
     """None if the worker has stopped."""
     assert worker.stdin and worker.stdout
     time.sleep(0.02)  # the previous contender's threads spin for a while before they sleep
     with suppress(BrokenPipeError):
         print(json.dumps(workload), file=worker.stdin, flush=True)
-    return json.loads(worker.stdout.readline() or "null")
+    line = worker.stdout.readline()
+    return json.loads(line) if line else None
+
+
+def take_turns(workers: dict[str, subprocess.Popen], workload: Workload, turns: int) -> dict[str, list[Answer]]:
+    """The answers of each contender that does this task. A peer that stops is removed from `workers`."""
+    answers: dict[str, list[Answer]] = {}
+    for name in workers:
+        if CONTENDERS[name].trains or workload["task"] != "training":
+            answers[name] = []
+    for _ in range(turns):
+        for name in list(answers):
+            answer = take_turn(workers[name], workload)
+            if answer is not None:
+                answers[name].append(answer)
+            elif CONTENDERS[name].package == OURS:
+                raise InputError(f"{name} has stopped on {workload['path']}. Its message is above.")
+            else:  # a peer may run out of memory, or lack a compiler
+                print(f"{name} has stopped, and is left out from here on.", file=sys.stderr)
+                del answers[name], workers[name]
+    return answers
 
 
 def share_mace(arguments: argparse.Namespace, folder: str) -> None:
@@ -110,69 +152,93 @@ def share_mace(arguments: argparse.Namespace, folder: str) -> None:
 
 
 def measure(arguments: argparse.Namespace, folder: str, allocator: str) -> Results:
-    names = [name for name in arguments.contenders if pythons(arguments)[CONTENDERS[name].package]]
-    names = [name for name in names if arguments.device != "cpu" or "Equivariance" not in name]
-    results: Results = {name: {} for name in names}
+    """Every workload with one setting of the allocator. A peer that stops on the first has no row."""
+    results: Results = {}
     with ExitStack() as stack:
+        names = runnable_contenders(arguments)
         workers = {name: stack.enter_context(start(name, arguments, folder, allocator)) for name in names}
         for title, workload in workloads(arguments).items():
             print(f"{allocator} allocator: {title}", file=sys.stderr)
-            turns: dict[str, list[Any]] = {
-                name: [] for name in workers if CONTENDERS[name].trains or title != "training"
-            }
-            # The supercells are slow for the peers, whose code is warm by then.
-            warm_up, repeats = (1, min(arguments.repeats, 3)) if "×" in title else (WARM_UP, arguments.repeats)
-            for _ in range(warm_up + repeats):
-                for name in list(turns):
-                    turns[name].append(take_turn(workers[name], workload))
-                    if turns[name][-1] is None:
-                        print(f"{name} has stopped, and is left out from here on.", file=sys.stderr)
-                        del turns[name], workers[name]
-            for name, answers in turns.items():
-                seconds = statistics.median(answer["seconds"] for answer in answers[warm_up:])
-                first, peak = answers[0]["turn_seconds"], answers[-1]["bytes"]
-                results[name][title] = {"seconds": seconds, "first_seconds": first, "peak_bytes": peak}
-            if workload["task"] == "forces" and {"MACE", "mace-torch"} <= turns.keys():
-                ours, theirs = (np.array(turns[name][-1]["forces"]) for name in ("MACE", "mace-torch"))
-                results["MACE"][title]["force_difference"] = float(
-                    np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-                )
-    return {name: cells for name, cells in results.items() if cells}
+            warm_up, repeats = WARM_UP, arguments.repeats
+            if WATER_BOXES.get(title, 1) > 1:
+                warm_up, repeats = SUPERCELL_WARM_UP, min(repeats, SUPERCELL_REPEATS)
+            answers = take_turns(workers, workload, warm_up + repeats)
+            for name, turns in answers.items():
+                results.setdefault(name, {})[title] = {
+                    "seconds": statistics.median(turn["seconds"] for turn in turns[warm_up:]),
+                    "first_seconds": turns[0]["turn_seconds"],
+                    "peak_bytes": turns[-1]["bytes"],
+                }
+            if workload["task"] == "forces" and {"MACE", "mace-torch"} <= answers.keys():
+                ours, theirs = (np.array(answers[name][-1]["forces"]) for name in ("MACE", "mace-torch"))
+                difference = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+                results["MACE"][title]["force_difference"] = float(difference)
+    return results
 
 
 def table(results: Results, titles: list[str], allocator: str) -> str:
-    rows = [[f"median ms, {allocator} allocator", *titles, f"MB, {MEMORY}", "first turns (s)"]]
-    for name, cells in results.items():
-        times = [f"{1000 * cells[title]['seconds']:.1f}" if title in cells else "-" for title in titles]
-        first = sum(cell["first_seconds"] for cell in cells.values())
-        rows.append([name, *times, f"{cells[MEMORY]['peak_bytes'] / 1e6:.0f}", f"{first:.1f}"])
-        if others := [results[other] for other in CONTENDERS[name].against if other in results]:
-            inverted, ratios = CONTENDERS[CONTENDERS[name].against[0]].package != OURS, []
-            for title, key in [*((title, "seconds") for title in titles), (MEMORY, "peak_bytes")]:
-                best = min((other[title][key] for other in others if title in other), default=None)
-                ratios.append(
-                    f"{(cells[title][key] / best) ** (-1 if inverted else 1):.2f}×" if best and title in cells else "-"
-                )
-            rows.append(["  gain over the peer's best" if inverted else "  cost against its backbone", *ratios, ""])
-    differences = [cell["force_difference"] for cell in results.get("MACE", {}).values() if "force_difference" in cell]
-    agreement = f"\nMACE's forces differ from mace-torch's by at most {max(differences):.0e}." if differences else ""
-    return text_table(rows) + agreement
+    """A row of times for each contender, and under it one of ratios if it is set against others."""
+    rows = [[f"median ms, {allocator} allocator", *titles, f"MB, {MEMORY_WORKLOAD}", "first turns (s)"]]
+    for name, figures in results.items():
+        times = [f"{1000 * figures[title]['seconds']:.1f}" if title in figures else "-" for title in titles]
+        megabytes = figures[MEMORY_WORKLOAD]["peak_bytes"] / 1e6
+        first_turns = sum(figure["first_seconds"] for figure in figures.values())
+        rows.append([name, *times, f"{megabytes:.0f}", f"{first_turns:.1f}"])
+        if results.keys() & CONTENDERS[name].against:
+            rows.append(ratio_row(name, results, titles))
+    of_mace = results.get("MACE", {}).values()
+    differences = [figure["force_difference"] for figure in of_mace if "force_difference" in figure]
+    if not differences:
+        return text_table(rows)
+    return f"{text_table(rows)}\nMACE's forces differ from mace-torch's by at most {max(differences):.0e}."
+
+
+def ratio_row(name: str, results: Results, titles: list[str]) -> list[str]:
+    """The gain over a peer, theirs / ours, or else the cost against a backbone, with masters / without."""
+    others = [other for other in CONTENDERS[name].against if other in results]
+    is_gain = CONTENDERS[others[0]].package != OURS
+
+    def ratio(title: str, key: str) -> str:
+        best = min((results[other][title][key] for other in others if title in results[other]), default=0)
+        own = results[name].get(title, {}).get(key, 0)
+        if not (best and own):
+            return "-"
+        return f"{best / own if is_gain else own / best:.2f}×"
+
+    label = "  gain over the peer's best" if is_gain else "  cost against its backbone"
+    return [label, *(ratio(title, "seconds") for title in titles), ratio(MEMORY_WORKLOAD, "peak_bytes"), ""]
 
 
 def plot(results: Results, path: Path) -> None:
+    """The time on the water box, and on its supercells."""
     figure, (bars, lines) = new_figure(2, width=5.5, height=4.0)
-    for number, (name, cells) in enumerate(results.items()):
-        style = {"color": f"C{number % 10}", "linestyle": "-" if CONTENDERS[name].package == OURS else "--"}
-        bars.bar_label(bars.barh(name, 1000 * cells["water"]["seconds"], color=style["color"]), fmt=" %.1f")
-        points = {size: 1000 * cells[title]["seconds"] for title, size in SCALING.items() if title in cells}
-        lines.loglog(list(points), list(points.values()), marker="o", **style)  # type: ignore[arg-type]
+    for number, (name, figures) in enumerate(results.items()):
+        color = f"C{number % 10}"
+        dashes = "-" if CONTENDERS[name].package == OURS else "--"
+        bars.bar_label(bars.barh(name, 1000 * figures["water"]["seconds"], color=color), fmt=" %.1f")
+        times = {boxes: 1000 * figures[title]["seconds"] for title, boxes in WATER_BOXES.items() if title in figures}
+        lines.loglog(list(times), list(times.values()), marker="o", color=color, linestyle=dashes)
     bars.set(xscale="log", xlabel="energy and forces of the water box (ms)")
     bars.margins(x=0.15)
     bars.invert_yaxis()
-    lines.set_xticks(list(SCALING.values()), map(str, SCALING.values()))
+    lines.set_xticks(list(WATER_BOXES.values()), map(str, WATER_BOXES.values()))
     lines.set_xticks([], minor=True)
     lines.set(xlabel="water boxes", ylabel="ms")
     figure.savefig(path)
+
+
+def require_valid(arguments: argparse.Namespace) -> None:
+    """Refuse now what would fail after minutes."""
+    for path in (arguments.dha, arguments.catcher, arguments.water):
+        if not Path(path).is_file():
+            raise InputError(f"{path} does not exist.")
+    for python in pythons(arguments).values():
+        if not shutil.which(python):
+            raise InputError(f"{python} does not exist.")
+    if min(arguments.threads, arguments.repeats) < 1:
+        raise InputError("--threads and --repeats must be at least 1.")
+    if not runnable_contenders(arguments):
+        raise InputError("None of these contenders can run. Give --mace-python, --nequip-python or --device cuda.")
 
 
 def main() -> None:
@@ -190,15 +256,12 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     with command_line(), tempfile.TemporaryDirectory(prefix="range-e3-benchmark-") as folder:
-        out, results, tables = require_new_folder(arguments.out or f"{folder}/out"), {}, []
-        missing = [path for path in (arguments.dha, arguments.catcher, arguments.water) if not Path(path).is_file()]
-        if missing := missing + [path for path in pythons(arguments).values() if path and not shutil.which(path)]:
-            raise InputError(f"{missing[0]} does not exist.")
-        if min(arguments.threads, arguments.repeats) < 1:
-            raise InputError("--threads and --repeats must be at least 1.")
+        out = require_new_folder(arguments.out or f"{folder}/out")
+        require_valid(arguments)
         if arguments.mace_python:
             share_mace(arguments, folder)
         out.mkdir(parents=True, exist_ok=True)
+        results, tables = {}, []
         for allocator in arguments.allocators:
             results[allocator] = measure(arguments, folder, allocator)
             tables.append(table(results[allocator], list(workloads(arguments)), allocator))

@@ -7,6 +7,8 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from ase import Atoms
@@ -21,11 +23,38 @@ from range_e3.report.tables import text_table
 CALLS = 3
 
 
-def structure(name: str, repeats: list[int]) -> Atoms:
-    """A file's supercell. "gas-8" is waters on a grid of 8 Å, each turned at random and moved by up to 0.5 Å."""
-    if not (gas := re.fullmatch(r"gas-(\d+(\.\d+)?)", name)):
-        return next(read_structures(name, require_labels=False)).to_atoms().repeat(repeats)
-    water, spacing, generator = molecule("H2O"), float(gas[1]), np.random.default_rng(0)
+class Cost(NamedTuple):
+    """Of one structure."""
+
+    atoms: int
+    seconds: float  # the median of a call, with its neighbour search
+    peak_bytes: int  # of the whole process
+    call_bytes: int  # by which the calls raised that peak
+
+
+def parse_supercell(text: str) -> tuple[str, list[int]]:
+    """water.xyz:2x2x1 gives water.xyz and [2, 2, 1]."""
+    match = re.fullmatch(r"(.+):([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", text)
+    if match is None:
+        raise InputError(f"{text} has no supercell of three positive counts. Give one, such as water.xyz:2x2x1.")
+    source, *repeats = match.groups()
+    return source, [int(count) for count in repeats]
+
+
+def supercell(source: str, repeats: list[int]) -> Atoms:
+    """Of a file's first structure, or of a gas if `source` is a name such as gas-8."""
+    gas_name = re.fullmatch(r"gas-(\d+(\.\d+)?)", source)
+    if gas_name:
+        return gas(float(gas_name[1]), repeats)
+    atoms = next(read_structures(source, require_labels=False)).to_atoms()
+    if ((np.array(repeats) > 1) & (atoms.cell.lengths() == 0)).any():
+        raise InputError(f"{source} has no cell vectors to repeat it along. Give a periodic structure, or 1x1x1.")
+    return atoms.repeat(repeats)
+
+
+def gas(spacing: float, repeats: list[int]) -> Atoms:
+    """Waters on a cubic grid of this `spacing` in Å, each turned at random and moved by up to 0.5 Å."""
+    water, generator = molecule("H2O"), np.random.default_rng(0)
     sites = np.indices(repeats).reshape(3, -1).T * spacing
     centres = sites + generator.uniform(-0.5, 0.5, sites.shape)
     turned = water.positions @ Rotation.random(len(sites), generator).as_matrix()
@@ -33,23 +62,33 @@ def structure(name: str, repeats: list[int]) -> Atoms:
     return Atoms(np.tile(water.numbers, len(sites)), positions, cell=np.multiply(repeats, spacing), pbc=True)
 
 
-def measure(path: str, repeats: list[int], options: argparse.Namespace) -> tuple[int, float, float, float]:
-    """Atoms, the median seconds of a call with its neighbour search, and peak bytes after and before the calls."""
-    atoms = structure(path, repeats)
+def measure(source: str, repeats: list[int], options: argparse.Namespace) -> Cost:
+    """Run this in a fresh process, since a process's peak memory never falls."""
+    atoms = supercell(source, repeats)
     model = range_e3.build_model(atoms.numbers, options.dtype, channels=options.channels, master_degree=options.degree)
     atoms.calc = range_e3.Calculator(model, tables=not options.exact)
     atoms.calc.get_forces(atoms[:20])  # compiles the kernels
-    before, seconds = peak_bytes(), []
+    bytes_before = peak_bytes()
+    seconds = []
     for _ in range(CALLS):
         atoms.translate([0.01, 0, 0])
         start = time.perf_counter()
         atoms.get_forces()
         seconds.append(time.perf_counter() - start)
-    return len(atoms), statistics.median(seconds), peak_bytes(), before
+    return Cost(len(atoms), statistics.median(seconds), peak_bytes(), peak_bytes() - bytes_before)
 
 
 def peak_bytes() -> int:
+    """Of this process, so far."""
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def exponent(atoms: list[int], values: list[float]) -> str:
+    """p in value ∝ atoms^p, by least squares. There is none if a value is too small to measure."""
+    if min(values) <= 0:
+        return "none"
+    slope, _ = np.polyfit(np.log(atoms), np.log(values), 1)
+    return f"{slope:.2f}"
 
 
 def main() -> None:
@@ -61,31 +100,24 @@ def main() -> None:
     parser.add_argument("--degree", type=int, default=0, help="of the masters")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--exact", action="store_true", help="without spline tables, and so in chunks of pairs")
-    options, rows, points = parser.parse_args(), [["", "atoms", "seconds", "peak GB", "GB for the calls"]], []
+    options = parser.parse_args()
     with command_line():
-        cells = [name.rpartition(":")[::2] for name in options.structures]
-        if not all(len(sizes := cell.split("x")) == 3 and all(map(str.isdecimal, sizes)) for _, cell in cells):
-            raise InputError("Give each structure with its supercell, such as water.xyz:2x2x1.")
-        for name, (path, cell) in zip(options.structures, cells, strict=True):
-            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # so that each has a peak of its own
-                atoms, seconds, peak, before = fresh.submit(
-                    measure, path, list(map(int, cell.split("x"))), options
-                ).result()
-            rows.append(
-                [
-                    name.rpartition("/")[2],
-                    f"{atoms:,}",
-                    f"{seconds:.3f}",
-                    f"{peak / 1e9:.2f}",
-                    f"{(peak - before) / 1e9:.2f}",
-                ]
-            )
-            points.append([atoms, seconds, max(peak - before, 1)])
+        costs = []
+        for source, repeats in [parse_supercell(text) for text in options.structures]:
+            with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+                costs.append(fresh.submit(measure, source, repeats, options).result())
+
+        rows = [["", "atoms", "seconds", "peak GB", "GB for the calls"]]
+        for text, cost in zip(options.structures, costs, strict=True):
+            gigabytes = [f"{cost.peak_bytes / 1e9:.2f}", f"{cost.call_bytes / 1e9:.2f}"]
+            rows.append([Path(text).name, f"{cost.atoms:,}", f"{cost.seconds:.3f}", *gigabytes])
         print(text_table(rows))
-        if len({atoms for atoms, *_ in points}) > 1:
-            logs = np.log(points)
-            time_exponent, memory_exponent = np.polyfit(logs[:, 0], logs[:, 1:], 1)[0]
-            print(f"Fitted exponents: {time_exponent:.2f} for time, {memory_exponent:.2f} for the calls' memory.")
+
+        atoms = [cost.atoms for cost in costs]
+        if len(set(atoms)) > 1:
+            of_time = exponent(atoms, [cost.seconds for cost in costs])
+            of_memory = exponent(atoms, [cost.call_bytes for cost in costs])
+            print(f"Fitted exponents: {of_time} for time, {of_memory} for the calls' memory.")
 
 
 if __name__ == "__main__":

@@ -24,51 +24,72 @@ from ase.md.langevin import Langevin
 CUTOFF, ELEMENTS, MEAN_NEIGHBOURS = 5.0, [1, 6, 8], 30.0
 TURN_SECONDS = 0.15
 MD_STEPS = 20  # of 1 fs; then the atoms go back, since random weights do not hold a molecule together
+TEMPERATURE = 300.0  # K
+TRAINING_BATCH = 4  # copies of the structure
+
 Step = Callable[[], Any]
+"""What is timed. A contender makes one with each of its methods `forces`, `training` and `md`."""
 
 
 def differentiate(energy: torch.Tensor, forces: torch.Tensor, model: torch.nn.Module) -> None:
+    """The backward pass of a training step."""
     model.zero_grad()
     (energy.square().mean() + forces.square().mean()).backward()
 
 
 def cycling(step: Step, restart: Step) -> Step:
+    """`step`, with a `restart` before every `MD_STEPS` of them."""
     numbers = count()
-    return lambda: (next(numbers) % MD_STEPS == 0 and restart(), step())
+
+    def cycle() -> None:
+        if next(numbers) % MD_STEPS == 0:
+            restart()
+        step()
+
+    return cycle
 
 
 def ase_md(atoms: Atoms, calculator: Any) -> Step:
-    atoms.calc, start = calculator, atoms.positions.copy()
-    atoms.set_momenta(
-        np.random.default_rng(0).normal(size=start.shape) * np.sqrt(units.kB * 300 * atoms.get_masses())[:, None]
-    )
-    dynamics = Langevin(atoms, units.fs, temperature_K=300, friction=0.001 / units.fs)
+    """A step of ASE's Langevin dynamics, which is how the peers run MD."""
+    atoms.calc = calculator
+    start = atoms.positions.copy()
+    thermal_momentum = np.sqrt(units.kB * TEMPERATURE * atoms.get_masses())[:, None]
+    atoms.set_momenta(thermal_momentum * np.random.default_rng(0).normal(size=start.shape))
+    dynamics = Langevin(atoms, units.fs, temperature_K=TEMPERATURE, friction=0.001 / units.fs)
     return cycling(dynamics.step, lambda: atoms.set_positions(start))
 
 
 class Ours:
+    """range-e3, with `options` as the keywords of `build_model`.
+
+    An `imported` model is mace-torch's, if `folder` has it. A `frozen` one has spline tables and replays a tape.
+    """
+
     modules = ("range_e3",)
 
     def __init__(self, folder: Path, device: str, imported: bool = False, frozen: bool = True, **options: Any) -> None:
         import range_e3
-        from range_e3.inference.predictor import Predictor
 
         if imported and (folder / "mace.safetensors").exists():
             model = range_e3.attach_masters(range_e3.load(folder / "mace.safetensors"), **options)
         else:
             model = range_e3.build_model(ELEMENTS, cutoff=CUTOFF, **options)
             model.calibration = replace(model.calibration, energy_scale=0.01)  # or random forces would wreck the MD
-        self.model, self.frozen = model.to(device), range_e3.freeze(model.to(device), tables=frozen)
-        self.predictor = (lambda: Predictor(self.frozen, patience=0)) if frozen else (lambda: self.frozen)
+        self.model = model.to(device)
+        self.frozen = range_e3.freeze(self.model, tables=frozen)
+        self.has_tape = frozen
 
     def batch(self, structures: Sequence[Atoms]) -> Any:
-        from data_lmdb import Structure, collate, find_pairs
+        from data_lmdb import Structure, collate
 
         batch = collate([Structure.from_atoms(atoms) for atoms in structures])
-        return replace(batch, pairs=find_pairs(batch, CUTOFF)).to(self.model.device)
+        return self.model.with_pairs(batch).to(self.model.device)
 
     def forces(self, atoms: Atoms) -> Step:
-        predict, batch = self.predictor(), self.batch([atoms])
+        from range_e3.inference.predictor import Predictor
+
+        predict = Predictor(self.frozen, patience=0) if self.has_tape else self.frozen
+        batch = self.batch([atoms])
         return lambda: predict(batch).forces
 
     def training(self, structures: Sequence[Atoms]) -> Step:
@@ -86,12 +107,14 @@ class Ours:
         from range_e3.md.watchdog import Watchdog
 
         batch = self.batch([atoms])
-        forces, start = ModelForces(self.frozen, batch, skin=1.0), batch.positions[None]
-        state = Integrator(
-            forces, start.new_tensor(atoms.get_masses()), torch.ones_like(start[0]) > 0, 1.0, 1.0, 300, 0
-        )
-        state.place(start, velocities := state.thermal_velocities(1))
-        watchdog = Watchdog(state, 300)
+        start = batch.positions[None]
+        forces = ModelForces(self.frozen, batch, skin=1.0)
+        masses = start.new_tensor(atoms.get_masses())
+        mobile = torch.ones_like(batch.positions, dtype=torch.bool)
+        state = Integrator(forces, masses, mobile, timestep=1.0, friction=1.0, temperature=TEMPERATURE, seed=0)
+        velocities = state.thermal_velocities(1)
+        state.place(start, velocities)
+        watchdog = Watchdog(state, TEMPERATURE)
 
         def restart() -> None:
             state.positions, state.velocities = start, velocities
@@ -105,15 +128,20 @@ class Ours:
 
 
 class MaceTorch:
+    """mace-torch, with `options` as the keywords of its calculator. The first one saves the model in `folder`."""
+
     modules = ("mace.calculators",)
 
     def __init__(self, folder: Path, device: str, **options: Any) -> None:
         from mace.calculators import MACECalculator
 
-        if not (path := folder / "mace.model").exists():
+        path = folder / "mace.model"
+        if not path.exists():
             torch.save(self.reference(), path)
         self.calculator = MACECalculator(str(path), device=device, default_dtype="float32", **options)
-        self.model, self.device, self.compiled = self.calculator.models[0], device, "compile_mode" in options
+        self.model = self.calculator.models[0]
+        self.device = device
+        self.compiled = "compile_mode" in options
 
     @staticmethod
     def reference() -> Any:
@@ -158,7 +186,9 @@ class MaceTorch:
                 inputs["positions"].requires_grad_()
                 inputs["node_attrs"].requires_grad_()
             result = self.model(inputs, training=training or self.compiled)
-            return differentiate(result["energy"], result["forces"], self.model) if training else result["forces"]
+            if training:
+                return differentiate(result["energy"], result["forces"], self.model)
+            return result["forces"]
 
         return step
 
@@ -174,6 +204,8 @@ class MaceTorch:
 
 
 class Nequip:
+    """nequip. A `compiled` model is kept in `folder`."""
+
     modules = ("nequip.model", "nequip.integrations.ase")
 
     def __init__(self, folder: Path, device: str, compiled: bool = False) -> None:
@@ -240,45 +272,69 @@ class Nequip:
         return ase_md(atoms, self.calculator)
 
 
+CONTENDER_CLASSES: dict[str, Any] = {"range-e3": Ours, "mace-torch": MaceTorch, "nequip": Nequip}
+
+
+def prepare(contender: Any, task: str, path: str, supercell: list[int] | None = None) -> Step:
+    """The step of a task on a file's first structure, which is periodic if a `supercell` is given."""
+    stored: Any = ase.io.read(path, 0)
+    if supercell:
+        if stored.cell.rank < 3:
+            sys.exit(f"error: {path} has no cell. Give a periodic box.")
+        atoms = Atoms(stored.numbers, stored.get_positions(wrap=True), cell=stored.cell, pbc=True).repeat(supercell)
+    else:
+        atoms = Atoms(stored.numbers, stored.positions - stored.positions.mean(0))
+    if task == "training":
+        return contender.training([atoms] * TRAINING_BATCH)
+    return getattr(contender, task)(atoms)
+
+
+def repeat(step: Step, device: str) -> tuple[float, Any]:
+    """The mean seconds of a call within one turn, and the last call's result."""
+    started = time.perf_counter()
+    calls = 0
+    while True:
+        result = step()
+        calls += 1
+        if device.startswith("cuda"):
+            torch.cuda.synchronize(device)
+        seconds = time.perf_counter() - started
+        if seconds >= TURN_SECONDS:
+            return seconds / calls, result
+
+
 def resident_bytes(field: str) -> int:
+    """A field of /proc/self/status: VmRSS for the memory in use, or VmHWM for its peak."""
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
 def main() -> None:
-    answers, sys.stdout = sys.stdout, sys.stderr  # a peer's banners must not reach the pipe
+    answers = sys.stdout
+    sys.stdout = sys.stderr  # a peer's banners must not reach the pipe
     package, folder, device, options = sys.argv[1:]
-    kind: Any = {"range-e3": Ours, "mace-torch": MaceTorch, "nequip": Nequip}[package]
-    for module in kind.modules:
+    for module in CONTENDER_CLASSES[package].modules:
         importlib.import_module(module)
-    on_gpu, bare = device.startswith("cuda"), resident_bytes("VmRSS")
-    contender = cache(lambda: kind(Path(folder), device, **json.loads(options)))
+    bare_bytes = resident_bytes("VmRSS")
+    on_gpu = device.startswith("cuda")
 
-    def prepare(task: str, path: str, periodic: bool, repeats: list[int]) -> Step:
-        atoms: Any = ase.io.read(path, 0)
-        if periodic:
-            atoms = Atoms(atoms.numbers, atoms.get_positions(wrap=True), cell=atoms.cell, pbc=True).repeat(repeats)
-        else:
-            atoms = Atoms(atoms.numbers, atoms.positions - atoms.positions.mean(0))
-        return getattr(contender(), task)([atoms] * repeats[0] if task == "training" else atoms)
+    @cache  # built in its first turn, while the other workers wait
+    def contender() -> Any:
+        return CONTENDER_CLASSES[package](Path(folder), device, **json.loads(options))
 
-    current, step = None, None
+    previous_request = None
     for request in sys.stdin:
         arrived = time.perf_counter()
-        if step is None or request != current:
-            current, step = request, prepare(**json.loads(request))
+        if request != previous_request:
+            previous_request = request
+            step = prepare(contender(), **json.loads(request))
             Path("/proc/self/clear_refs").write_text("5")  # building the model does not count towards the peak
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats(device)
-        started, calls = time.perf_counter(), 0
-        while not calls or time.perf_counter() - started < TURN_SECONDS:
-            result, calls = step(), calls + 1
-            if on_gpu:
-                torch.cuda.synchronize(device)
-        ended = time.perf_counter()
+        seconds, result = repeat(step, device)
         answer = {
-            "seconds": (ended - started) / calls,
-            "turn_seconds": ended - arrived,
-            "bytes": torch.cuda.max_memory_allocated(device) if on_gpu else resident_bytes("VmHWM") - bare,
+            "seconds": seconds,
+            "turn_seconds": time.perf_counter() - arrived,
+            "bytes": torch.cuda.max_memory_allocated(device) if on_gpu else resident_bytes("VmHWM") - bare_bytes,
             "forces": result.detach().flatten().tolist() if isinstance(result, torch.Tensor) else None,
         }
         print(json.dumps(answer), file=answers, flush=True)

@@ -1,5 +1,6 @@
 """Throw two molecules at each other at constant energy, in float64, and report how well each model conserves it."""
 
+from math import inf
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +8,8 @@ import torch
 from ase.data import atomic_masses
 from scipy.spatial.transform import Rotation
 
-from data_lmdb import Structure, collate
-from range_e3 import freeze, load
+from data_lmdb import InputError, Structure, collate
+from range_e3 import ForceField, freeze, load
 from range_e3.cli import command_line
 from range_e3.cli.parser import Parser, add_read_options, open_for
 from range_e3.md.forces import ModelForces
@@ -17,33 +18,55 @@ from range_e3.report.tables import text_table
 from range_e3.studies.results import find_models, mean_and_spread, plus_minus
 
 START_GAP = 1.6  # cutoffs, which is past the default reach
+PAST_REACH = 1.05  # reaches, where a model's reach is longer
 TEMPERATURE = 300.0  # K, of the molecules' own motion
 
 
 def facing_pair(molecule: Structure, gap: float, seed: int) -> Structure:
-    """Two turned copies on the x axis, `gap` Å apart."""
-    left, right = Rotation.random(2, seed).as_matrix() @ (molecule.positions - molecule.positions.mean(0)).T
-    right[0] += left[0].max() - right[0].min() + gap
-    return Structure(numbers=np.tile(molecule.numbers, 2), positions=np.hstack([left, right]).T)
+    """Two copies on the x axis, `gap` Å apart, each turned at random."""
+    centred = molecule.positions - molecule.positions.mean(0)
+    left, right = centred @ Rotation.random(2, seed).as_matrix().mT
+    right[:, 0] += left[:, 0].max() - right[:, 0].min() + gap
+    return Structure(
+        numbers=np.tile(molecule.numbers, 2),
+        positions=np.vstack([left, right]),
+        charge=2 * molecule.charge,
+        spin=2 * molecule.spin - 1,  # the multiplicity 2 S + 1, with the spins aligned
+    )
+
+
+def start_gap(model: ForceField) -> float:
+    """In Å: out of the model's reach, unless that is infinite."""
+    gap, reach = START_GAP * model.config.cutoff, model.long_range.reach
+    return gap if reach == inf else max(gap, PAST_REACH * reach)
 
 
 def collide(path: Path, molecule: Structure, speed: float, timestep: float, seed: int) -> tuple[float, float]:
-    """The standard deviation of the total energy in meV/atom, and the closest approach in Å."""
-    model, atoms = freeze(load(path, "float64")), len(molecule.numbers)
-    gap = START_GAP * model.config.cutoff
+    """The standard deviation of the total energy in meV/atom, and the closest approach in Å.
+
+    The molecules approach at `speed` Å/fs, for twice the time that they need to meet.
+    """
+    model = freeze(load(path, "float64"))
+    if model.calibration.priors is not None:
+        raise InputError(f"{path} is a model of beads. This script collides molecules of atoms.")
+    gap, size = start_gap(model), len(molecule.numbers)
     batch = collate([facing_pair(molecule, gap, seed)])
-    masses, mobile = torch.tensor(atomic_masses[batch.numbers]), torch.ones(2 * atoms, 3, dtype=torch.bool)
-    state = Integrator(ModelForces(model, batch, skin=1.0), masses, mobile, timestep, 0, TEMPERATURE, seed)
+    masses = torch.tensor(atomic_masses[batch.numbers])
+    mobile = torch.ones(2 * size, 3, dtype=torch.bool)
+    forces = ModelForces(model, batch, skin=1.0)
+    state = Integrator(forces, masses, mobile, timestep, friction=0, temperature=TEMPERATURE, seed=seed)
     velocities = state.thermal_velocities(1)
-    velocities[0, :atoms, 0] += speed / 2
-    velocities[0, atoms:, 0] -= speed / 2
+    velocities[0, :size, 0] += speed / 2
+    velocities[0, size:, 0] -= speed / 2
     state.place(batch.positions[None], velocities)
-    totals, closest = [], gap
+
+    totals, closest = [], inf
     for _ in range(round(2 * gap / speed / timestep)):
         state.step()
         totals.append((state.energy + state.kinetic_energy()).item())
-        closest = min(closest, torch.cdist(*state.positions[0].split(atoms)).min().item())
-    return 1000 * float(np.std(totals)) / (2 * atoms), closest
+        left, right = state.positions[0].split(size)
+        closest = min(closest, torch.cdist(left, right).min().item())
+    return 1000 * float(np.std(totals)) / (2 * size), closest
 
 
 def main() -> None:
@@ -55,13 +78,17 @@ def main() -> None:
     add_read_options(parser)
     with command_line():
         arguments = parser.parse_args()
+        if not (arguments.speed > 0 and arguments.timestep > 0):
+            raise InputError("--speed and --timestep must be positive.")
         rows = [["model", "fluctuation (meV/atom)", "closest approach (Å)", "n"]]
         for name, paths in find_models(arguments.models).items():
             molecule = open_for(load(paths[0]), arguments.data, arguments, require_labels=False)[0]
+            if molecule.pbc.any():
+                raise InputError(f"{arguments.data} is periodic, but only molecules can collide. Try --ignore-cell.")
             runs = [collide(path, molecule, arguments.speed, arguments.timestep, n) for n, path in enumerate(paths)]
-            rows.append(
-                [name, *(plus_minus(*mean_and_spread(list(part))) for part in zip(*runs, strict=True)), str(len(runs))]
-            )
+            fluctuations, approaches = zip(*runs, strict=True)
+            cells = [plus_minus(*mean_and_spread(list(values))) for values in (fluctuations, approaches)]
+            rows.append([name, *cells, str(len(runs))])
         print(text_table(rows))
 
 

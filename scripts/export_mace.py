@@ -21,21 +21,24 @@ Arrays = dict[str, Any]
 
 
 def require_standard(model: Any) -> None:
+    """Exit with every way in which the model differs from the MACE that range-e3 has."""
     first, *later = (type(block).__name__ for block in model.interactions)
     extras = sorted(dict(model.named_children()).keys() - PARTS)
+    has_standard_blocks = first in (FIRST_PLAIN, RESIDUAL) and set(later) <= {RESIDUAL}
+    embedding_module = type(model.node_embedding.linear).__module__
     faults = {
         f"is a {type(model).__name__}": type(model).__name__ not in ("MACE", "ScaleShiftMACE"),
-        f"has the blocks {', '.join([first, *later])}": first not in (FIRST_PLAIN, RESIDUAL) or set(later) - {RESIDUAL},
+        f"has the blocks {', '.join([first, *later])}": not has_standard_blocks,
         "has several heads (pick one with mace_select_head)": len(getattr(model, "heads", [0])) > 1,
         f"has the extra parts {', '.join(extras)}": bool(extras),
         "lacks a readout for each layer": len(model.readouts) != len(model.interactions),
         "shares its products among elements": any(getattr(p, "use_agnostic_product", False) for p in model.products),
         "has a distance transform": hasattr(model.radial_embedding, "distance_transform"),
         "has no Bessel basis": type(model.radial_embedding.bessel_fn).__name__ != "BesselBasis",
-        "has cuEquivariance layers (convert it to e3nn)": "cuequivariance"
-        in type(model.node_embedding.linear).__module__,
+        "has cuEquivariance layers (convert it to e3nn)": "cuequivariance" in embedding_module,
     }
-    if found := [fault for fault, present in faults.items() if present]:
+    found = [fault for fault, present in faults.items() if present]
+    if found:
         sys.exit(f"error: only the standard MACE can be exported, but this model {' and '.join(found)}.")
 
 
@@ -57,36 +60,63 @@ def element_linear(name: str, module: Any) -> Arrays:
 
 
 def silu_gain(activation: Any) -> float:
+    """c in activation(x) = c SiLU(x), which e3nn chooses to keep the second moment."""
     one = torch.ones(1)
     return float(activation(one) / torch.nn.functional.silu(one))
 
 
-def layer_arrays(block: Any, product: Any, readout: Any) -> Arrays:
+def radial_arrays(network: Any) -> Arrays:
+    """Each layer's matrix, with e3nn's normalisation and the gain of the activation before it folded in."""
+    arrays = {}
+    gain = 1.0
+    for number, dense in enumerate(network):
+        variance = dense.h_in * dense.var_in
+        if not dense.act:
+            variance /= dense.var_out
+        arrays[f"radial/{number}"] = dense.weight * variance**-0.5 * gain
+        gain = silu_gain(dense.act) * dense.var_out**0.5 if dense.act else 1.0
+    return arrays
+
+
+def path_arrays(convolution: Any) -> Arrays:
+    """Each path's Clebsch-Gordan coefficients, with its normalisation."""
     from e3nn import o3
 
-    arrays = linear("before", block.linear_up) | element_linear("skip", block.skip_tp) | linear("mix", product.linear)
-    arrays |= {name: matrix / block.avg_num_neighbors for name, matrix in linear("after", block.linear).items()}
-    gain = 1.0  # of the activation before a layer, so that the arrays go with a plain SiLU
-    for number, dense in enumerate(block.conv_tp_weights):
-        scale = (dense.h_in * dense.var_in / (1 if dense.act else dense.var_out)) ** -0.5
-        arrays[f"radial/{number}"] = dense.weight * scale * gain
-        gain = silu_gain(dense.act) * dense.var_out**0.5 if dense.act else 1.0
-    convolution = block.conv_tp
+    arrays = {}
     for number, step in enumerate(convolution.instructions):
-        irreps = (
-            convolution.irreps_in1[step.i_in1],
-            convolution.irreps_in2[step.i_in2],
-            convolution.irreps_out[step.i_out],
-        )
-        arrays[f"path/{number}"] = o3.wigner_3j(*(irrep.ir.l for irrep in irreps)) * step.path_weight
+        feature_degree = convolution.irreps_in1[step.i_in1].ir.l
+        edge_degree = convolution.irreps_in2[step.i_in2].ir.l
+        output_degree = convolution.irreps_out[step.i_out].ir.l
+        arrays[f"path/{number}"] = o3.wigner_3j(feature_degree, edge_degree, output_degree) * step.path_weight
+    return arrays
+
+
+def contraction_arrays(product: Any) -> Arrays:
+    """The basis U and the weights, for each degree of the output and each number of factors."""
+    arrays = {}
     for degree, contraction in enumerate(product.symmetric_contractions.contractions):
-        for order, weight in enumerate([contraction.weights_max, *contraction.weights][::-1], start=1):
+        by_falling_order = [contraction.weights_max, *contraction.weights]
+        for order, weight in enumerate(reversed(by_falling_order), start=1):
             arrays[f"U/{degree}/{order}"] = getattr(contraction, f"U_matrix_{order}")
             arrays[f"contraction/{degree}/{order}"] = weight
+    return arrays
+
+
+def readout_arrays(readout: Any) -> Arrays:
+    """One matrix, or two for the last layer."""
     if hasattr(readout, "linear"):
-        return arrays | linear("readout/0", readout.linear)
-    last = linear("readout/1", readout.linear_2)["readout/1/0"] * silu_gain(readout.non_linearity.acts[0])
-    return arrays | linear("readout/0", readout.linear_1) | {"readout/1/0": last}
+        return linear("readout/0", readout.linear)
+    arrays = linear("readout/0", readout.linear_1) | linear("readout/1", readout.linear_2)
+    arrays["readout/1/0"] *= silu_gain(readout.non_linearity.acts[0])
+    return arrays
+
+
+def layer_arrays(block: Any, product: Any, readout: Any) -> Arrays:
+    """All of one layer: mace-torch's interaction `block`, its `product` basis and its `readout`."""
+    arrays = linear("before", block.linear_up) | element_linear("skip", block.skip_tp) | linear("mix", product.linear)
+    arrays |= {name: matrix / block.avg_num_neighbors for name, matrix in linear("after", block.linear).items()}
+    arrays |= radial_arrays(block.conv_tp_weights) | path_arrays(block.conv_tp)
+    return arrays | contraction_arrays(product) | readout_arrays(readout)
 
 
 def probe(model: Any) -> Arrays:
@@ -94,16 +124,23 @@ def probe(model: Any) -> Arrays:
     from ase import Atoms
     from mace.calculators import MACECalculator
 
-    count, random = max(len(model.atomic_numbers), 27), np.random.default_rng(0)
+    count = max(len(model.atomic_numbers), 27)
     side = int(np.ceil(count ** (1 / 3) - 1e-9))
-    positions = 1.9 * np.array(list(np.ndindex(side, side, side)))[:count] + random.uniform(-0.35, 0.35, (count, 3))
-    atoms = Atoms(random.permutation(np.resize(model.atomic_numbers.numpy(), count)), positions)
-    atoms.calc = MACECalculator(models=model, default_dtype="float64")
-    found = {"numbers": atoms.numbers, "positions": positions, "forces": atoms.get_forces()}
-    return {f"probe/{name}": value for name, value in (found | {"energy": atoms.get_potential_energy()}).items()}
+    sites = np.array(list(np.ndindex(side, side, side)))[:count]
+    generator = np.random.default_rng(0)
+    positions = 1.9 * sites + generator.uniform(-0.35, 0.35, (count, 3))
+    numbers = generator.permutation(np.resize(model.atomic_numbers.numpy(), count))
+    atoms = Atoms(numbers, positions, calculator=MACECalculator(models=model, default_dtype="float64"))
+    return {
+        "probe/numbers": atoms.numbers,
+        "probe/positions": positions,
+        "probe/forces": atoms.get_forces(),
+        "probe/energy": atoms.get_potential_energy(),
+    }
 
 
 def export(model: Any) -> Arrays:
+    """The weights in float64, the probe, and the other facts as JSON."""
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
     torch.set_default_dtype(torch.float64)
     model = model.double().requires_grad_(False)
@@ -111,13 +148,12 @@ def export(model: Any) -> Arrays:
     for layer, parts in enumerate(zip(model.interactions, model.products, model.readouts, strict=True)):
         arrays |= {f"layer{layer}/{name}": value for name, value in layer_arrays(*parts).items()}
     scaling = getattr(model, "scale_shift", None)
+    reference_energies = model.atomic_energies_fn.atomic_energies.flatten() + getattr(scaling, "shift", 0)
     facts = {
         "format_version": FORMAT_VERSION,
         "dtype": dtype,
         "elements": model.atomic_numbers.tolist(),
-        "reference_energies": (
-            model.atomic_energies_fn.atomic_energies.flatten() + getattr(scaling, "shift", 0)
-        ).tolist(),
+        "reference_energies": reference_energies.tolist(),
         "energy_scale": float(getattr(scaling, "scale", 1)),
         "mean_neighbours": float(model.interactions[0].avg_num_neighbors),
         "cutoff": float(model.r_max),

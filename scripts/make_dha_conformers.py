@@ -24,6 +24,7 @@ STEPS_BETWEEN_FRAMES = 120
 
 
 def gyration_forces(positions: np.ndarray, target: float) -> np.ndarray:
+    """Of a spring that pulls the radius of gyration to `target` Å, with at most `STRONGEST_PULL`."""
     offsets = positions - positions.mean(axis=0)
     radius = np.sqrt(np.vdot(offsets, offsets) / len(offsets))
     pull = max(-STRONGEST_PULL, min(SPRING * (target - radius), STRONGEST_PULL))
@@ -31,8 +32,11 @@ def gyration_forces(positions: np.ndarray, target: float) -> np.ndarray:
 
 
 def thermal_frames(molecule: Chem.Mol, generator: np.random.Generator, **info: int | str) -> Iterator[Atoms]:
-    parent, field = stand_ins.embedded(molecule, generator), stand_ins.MMFF(molecule)
-    temperature, radius = round(generator.uniform(*TEMPERATURES)), generator.uniform(*RADII)
+    """Frames without end from one new parent conformer, each with the metadata in `info`."""
+    parent = stand_ins.embedded(molecule, generator)
+    field = stand_ins.MMFF(molecule)
+    temperature = round(generator.uniform(*TEMPERATURES))
+    radius = generator.uniform(*RADII)
     trajectory = stand_ins.langevin(
         parent, lambda positions: field.forces(positions) + gyration_forces(positions, radius), temperature, generator
     )
@@ -49,11 +53,9 @@ def main() -> None:
     generator = np.random.default_rng(arguments.seed)
     molecule = Chem.AddHs(Chem.MolFromSmiles(DHA))
     splits = stand_ins.shuffled_splits(arguments.conformers, valid=1 / 30, test=1 / 5, generator=generator)
-    frames = [
-        atoms
-        for conformer, split in enumerate(tqdm(splits, desc="sampling"))
-        for atoms in islice(thermal_frames(molecule, generator, conformer=conformer, split=split), arguments.frames)
-    ]
+    frames: list[Atoms] = []
+    for conformer, split in enumerate(tqdm(splits, desc="sampling")):
+        frames += islice(thermal_frames(molecule, generator, conformer=conformer, split=split), arguments.frames)
     structures = stand_ins.label_neutral(frames)
     stand_ins.write(arguments.out, structures, failed=len(frames) - len(structures))
 

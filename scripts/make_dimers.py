@@ -39,6 +39,8 @@ BONDING_PULL = 1.5  # Å; closer in, a hydrogen bond rightly moves some charge
 
 @dataclass(frozen=True)
 class Monomer:
+    """Relaxed alone, which gave it this `energy` in eV."""
+
     smiles: str
     molecule: Chem.Mol
     atoms: Atoms  # with its centre of mass at the origin
@@ -47,6 +49,7 @@ class Monomer:
 
 
 def relaxed_monomer(smiles: str, generator: np.random.Generator) -> Monomer:
+    """A random conformer at its nearest minimum of GFN2-xTB."""
     molecule = Chem.AddHs(Chem.MolFromSmiles(smiles))
     atoms, charge = stand_ins.embedded(molecule, generator), Chem.GetFormalCharge(molecule)
     atoms.calc = stand_ins.xtb(charge)
@@ -61,7 +64,7 @@ def contact(first: Monomer, second: Monomer, generator: np.random.Generator) -> 
     # Like charges have no minimum, so their net repulsion is left out of the search.
     repulsion = COULOMB * max(first.charge * second.charge, 0)
 
-    def turned(pose: np.ndarray) -> np.ndarray:
+    def turned(pose: np.ndarray) -> np.ndarray:  # a pose is a rotation vector, and then the centre
         return second.atoms.positions @ Rotation.from_rotvec(pose[:3]).as_matrix().T
 
     def energy(pose: np.ndarray) -> float:
@@ -71,7 +74,8 @@ def contact(first: Monomer, second: Monomer, generator: np.random.Generator) -> 
 
     clearance = 2.0 + sum(np.linalg.norm(monomer.atoms.positions, axis=1).max() for monomer in (first, second))
     orientation, direction = Rotation.from_quat(generator.normal(size=(2, 4)))
-    pose = minimize(energy, np.concatenate([orientation.as_rotvec(), direction.apply([0, 0, clearance])]), tol=1e-3).x
+    start = np.concatenate([orientation.as_rotvec(), direction.apply([0, 0, clearance])])
+    pose = minimize(energy, start, tol=1e-3).x
     return turned(pose), pose[3:]
 
 
@@ -107,19 +111,24 @@ def keeps_its_charges(first: Monomer, second: Monomer) -> bool:
 
     Electrons then move across at any distance. Imidazolium likewise takes them from π systems, so it is not listed.
     """
-    return not any(
-        anion.charge < 0 and (other.charge > 0 or (other.charge == 0 and other.molecule.HasSubstructMatch(PI_BOND)))
-        for anion, other in ((first, second), (second, first))
-    )
+    for anion, other in ((first, second), (second, first)):
+        is_neutral_pi_system = other.charge == 0 and other.molecule.HasSubstructMatch(PI_BOND)
+        if anion.charge < 0 and (other.charge > 0 or is_neutral_pi_system):
+            return False
+    return True
 
 
 def pairs(label: str, monomers: dict[str, Monomer]) -> list[tuple[Monomer, Monomer]]:
-    names = [(a, b) for a, b in product(MONOMERS[label[0]], MONOMERS[label[1]]) if label[0] != label[1] or a <= b]
-    return [
-        (first, second)
-        for first, second in ((monomers[a], monomers[b]) for a, b in names)
-        if len(first.atoms) + len(second.atoms) <= MOST_ATOMS and keeps_its_charges(first, second)
-    ]
+    """Every allowed pair of the class with this `label`, once. `monomers` are by their SMILES."""
+    first_kind, second_kind = label[0], label[1]
+    allowed = []
+    for first_smiles, second_smiles in product(MONOMERS[first_kind], MONOMERS[second_kind]):
+        if first_kind == second_kind and first_smiles > second_smiles:
+            continue
+        first, second = monomers[first_smiles], monomers[second_smiles]
+        if len(first.atoms) + len(second.atoms) <= MOST_ATOMS and keeps_its_charges(first, second):
+            allowed.append((first, second))
+    return allowed
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ atom decides whether the rod lacks an electron, which changes the bonds at the o
 
 import argparse
 from collections.abc import Iterator
-from itertools import product
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import ase.io
@@ -25,10 +25,12 @@ SCAN = np.linspace(-0.2, 0.2, 17)  # Å
 
 
 def xtb(charge: int = 1) -> TBLite:
+    """A calculator for this total charge, with the smearing that the rods need."""
     return stand_ins.xtb(charge, ELECTRONIC_TEMPERATURE)
 
 
 def relaxed(atoms: Atoms, charge: int, fixed: int = 0) -> Atoms:
+    """A copy at its nearest minimum, with the first `fixed` atoms held."""
     atoms = Atoms(atoms.numbers, atoms.positions, constraint=FixAtoms(range(fixed)), calculator=xtb(charge))
     BFGS(atoms, logfile=None).run(fmax=0.01, steps=300)
     return Atoms(atoms.numbers, atoms.positions)
@@ -40,11 +42,14 @@ def both_rods() -> list[Atoms]:
     Both share the geometry of the neutral block. Relaxed apart, their shapes would give away which is which.
     """
     sites = [(x, y, z) for z, x, y in product(range(4), range(2), range(2))]
-    block = relaxed(Atoms(["Cl" if sum(site) % 2 else "Na" for site in sites], BOND * np.array(sites)), charge=0)
-    return [block, relaxed(block + Atoms("Na", [BOND * np.array([0.5, 0.5, 3.7])]), charge=1, fixed=len(block))]
+    symbols = ["Na" if sum(site) % 2 == 0 else "Cl" for site in sites]
+    block = relaxed(Atoms(symbols, BOND * np.array(sites)), charge=0)
+    cap = Atoms("Na", [BOND * np.array([0.5, 0.5, 3.7])])
+    return [block, relaxed(block + cap, charge=1, fixed=len(block))]
 
 
 def labelled(rod: Atoms, positions: np.ndarray, **info: float) -> Atoms:
+    """The rod at these positions, with its labels, its name and the metadata in `info`."""
     name = f"Na{rod.symbols.count('Na')}Cl8+"
     atoms = stand_ins.labelled(Atoms(rod.numbers, positions, info={"rod": name, "charge": 1}), xtb())
     atoms.info.update(info)
@@ -63,15 +68,18 @@ def scan(rod: Atoms) -> Iterator[Atoms]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="folder for rods.xyz and scan.xyz")
-    parser.add_argument("--structures", type=int, default=400)
+    parser.add_argument("--structures", type=stand_ins.positive, default=400)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    for name in ("rods.xyz", "scan.xyz"):
+        if (arguments.out / name).exists():
+            parser.error(f"{arguments.out / name} exists already. Delete it or name another folder.")
 
     generator = np.random.default_rng(arguments.seed)
     rods = both_rods()
     rattled = [
         labelled(rod, rod.positions + generator.normal(scale=RATTLE, size=(len(rod), 3)))
-        for rod in (rods[index % 2] for index in range(arguments.structures))
+        for rod in islice(cycle(rods), arguments.structures)
     ]
     arguments.out.mkdir(parents=True, exist_ok=True)
     ase.io.write(arguments.out / "rods.xyz", rattled)

@@ -65,6 +65,7 @@ def new_smiles(size: int, taken: list[str], generator: np.random.Generator) -> s
 
 
 def conformer(smiles: str, generator: np.random.Generator, **info: int | str) -> Atoms:
+    """A random conformer, cooled to `TEMPERATURE`, with the metadata in `info`."""
     molecule = Chem.AddHs(Chem.MolFromSmiles(smiles))
     start = stand_ins.embedded(molecule, generator)
     trajectory = stand_ins.langevin(start, stand_ins.MMFF(molecule).forces, TEMPERATURE, generator)
@@ -82,11 +83,10 @@ def main() -> None:
     for size in sizes(arguments.molecules):
         molecules.append(new_smiles(size, molecules, generator))
     splits = stand_ins.shuffled_splits(len(molecules), valid=0.05, test=0.15, generator=generator)
-    conformers = [
-        conformer(smiles, generator, molecule=index, split=splits[index])
-        for index, smiles in enumerate(tqdm(molecules, desc="sampling"))
-        for _ in range(arguments.conformers)
-    ]
+    conformers = []
+    for index, smiles in enumerate(tqdm(molecules, desc="sampling")):
+        for _ in range(arguments.conformers):
+            conformers.append(conformer(smiles, generator, molecule=index, split=splits[index]))
     structures = stand_ins.label_neutral(conformers)
     stand_ins.write(arguments.out, structures, failed=len(conformers) - len(structures))
 

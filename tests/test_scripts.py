@@ -1,0 +1,270 @@
+"""A run of every script, at tiny settings."""
+
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import ase.io
+import numpy as np
+import pytest
+import yaml
+from ase.build import molecule
+
+import range_e3
+from data_lmdb import Structure
+
+ROOT = Path(__file__).parents[1]
+SMOKE_RUNS = {
+    "ablate.py": "test_studies.py::test_a_study_runs_what_is_missing_and_shows_what_failed",
+    "additivity.py": "test_scripts.py::test_additivity_tells_fragments_from_an_infinite_reach",
+    "benchmark.py": "test_scripts.py::test_the_benchmark_times_every_workload",
+    "benchmark_data.py": "test_scripts.py::test_the_data_benchmark_converts_and_reads",
+    "benchmark_data_worker.py": "test_scripts.py::test_the_data_benchmarks_phases_deliver_the_generated_energies",
+    "benchmark_large.py": "test_scripts.py::test_the_large_benchmark_measures_a_file_and_a_gas",
+    "benchmark_worker.py": "test_scripts.py::test_our_contender_computes_its_models_forces_without_a_search",
+    "collision.py": "test_scripts.py::test_a_collision_has_the_error_of_verlet",
+    "compare_beads.py": "test_scripts.py::test_beads_are_compared_with_their_priors",
+    "compare_masters.py": "test_studies.py::test_compare_masters_lists_six_models_with_three_seeds",
+    "energy_conservation.py": "test_scripts.py::test_half_the_timestep_conserves_energy_four_times_better",
+    "make_dha_conformers.py": "test_stand_ins.py::test_dha_frames_are_thermal_and_split_by_conformer",
+    "make_dimers.py": "test_stand_ins.py::test_dimers_are_split_by_distance_and_end_as_two_point_charges",
+    "make_nacl_rods.py": "test_scripts.py::test_the_rods_are_those_of_the_demo",
+    "make_organic_molecules.py": "test_stand_ins.py::test_molecules_span_the_sizes_of_aqm_and_are_split_whole",
+    "plot_scan.py": "test_studies.py::test_a_study_runs_what_is_missing_and_shows_what_failed",
+    "study_curves.py": "test_paper_studies.py::test_curves_on_aumgo",
+    "study_cutoff.py": "test_paper_studies.py::test_errors_and_costs",
+    "study_dimers.py": "test_paper_studies.py::test_dimers_by_class",
+    "study_gate.py": "test_paper_studies.py::test_errors_and_costs",
+    "study_rivals.py": "test_paper_studies.py::test_errors_and_costs",
+}
+# The peers' halves of the benchmark workers cannot run here either, for the same reason.
+CANNOT_RUN = {"export_mace.py": "It needs mace-torch, which pins e3nn 0.4.4. tests/stored holds two of its exports."}
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
+
+
+def test_every_script_has_a_smoke_run_or_a_reason():
+    assert {path.name for path in (ROOT / "scripts").glob("*.py")} == SMOKE_RUNS.keys() ^ CANNOT_RUN.keys()
+    for name, test in SMOKE_RUNS.items():
+        file, function = test.split("::")
+        source = (ROOT / "tests" / file).read_text(encoding="utf-8")
+        with_decorators = next((part for part in source.split("\n\n\n") if f"def {function}(" in part), "")
+        assert f'"{name}"' in with_decorators, f"{test} does not run {name}"
+
+
+def names_in(name):
+    return runpy.run_path(str(ROOT / "scripts" / name))
+
+
+def rows_of(table):
+    return [re.split(r"\s{2,}", line.strip()) for line in table.splitlines() if line.strip()]
+
+
+def refusal(result):
+    status, _, error = result
+    assert status and "Traceback" not in error
+    return f"{status} {error}"
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory, build):
+    """Small structures, and models whose forces are gentle enough for MD."""
+    folder = tmp_path_factory.mktemp("files")
+    ase.io.write(folder / "water.xyz", molecule("H2O"))
+    ase.io.write(folder / "ethanol.xyz", molecule("CH3CH2OH"))
+    ase.io.write(folder / "box.xyz", molecule("H2O", cell=[4.0, 4.2, 4.4], pbc=True))
+    for name, options in {"fragments": {}, "whole": {"reach": "inf"}}.items():
+        model = build(backbone="schnet", radial_functions=6, **options)
+        model.calibration = replace(model.calibration, energy_scale=0.1)
+        range_e3.save(model, folder / f"{name}.safetensors")
+    return folder
+
+
+def test_additivity_tells_fragments_from_an_infinite_reach(script, files):
+    models = [files / "fragments.safetensors", files / "whole.safetensors"]
+    status, table, error = script("additivity.py", files / "ethanol.xyz", *models, "--gaps", "[20]")
+    assert status == 0, error
+    _, fragments, whole = rows_of(table)
+    assert float(fragments[2]) < 1e-6 and float(whole[2]) > 0.1
+
+
+def test_a_collision_has_the_error_of_verlet(script, files):
+    def collide(timestep):
+        words = [files / "water.xyz", files / "fragments.safetensors", "--speed", 0.2, "--timestep", timestep]
+        status, table, error = script("collision.py", *words)
+        assert status == 0, error
+        _, fluctuation, closest, count = rows_of(table)[1]
+        assert float(closest) < 3 and count == "1"
+        return float(fluctuation)
+
+    assert 3 < collide(0.25) / collide(0.125) < 5
+
+
+def test_colliding_molecules_keep_their_charge_and_spin_and_start_out_of_reach(build):
+    collision = names_in("collision.py")
+    cation = Structure.from_atoms(molecule("H2O", info={"charge": 1, "spin": 2}))
+    pair = collision["facing_pair"](cation, 5.0, seed=0)
+    assert (pair.charge, pair.spin) == (2, 3)
+    assert pair.positions[3:, 0].min() - pair.positions[:3, 0].max() == pytest.approx(5)
+    assert collision["start_gap"](build(reach=9)) > 9
+
+
+def test_half_the_timestep_conserves_energy_four_times_better(script, files, tmp_path):
+    words = [files / "ethanol.xyz", files / "fragments.safetensors", "--out", tmp_path, "--timestep", 1, "--time", 0.1]
+
+    def row(window):
+        status, table, error = script("energy_conservation.py", *words, "--window", window)
+        assert status == 0, error
+        return rows_of(table)[1]
+
+    short, long = row(0.05), row(0.1)
+    assert 3.5 < float(short[3]) < 4.5 and 3.5 < float(long[3]) < 4.5 and short != long
+    assert row(0.05) == short  # although the folder holds a longer run by now
+    assert (tmp_path / "conservation.png").stat().st_size > 10_000
+
+
+def test_beads_are_compared_with_their_priors(script, run, tmp_path):
+    generator, frames = np.random.default_rng(0), 60
+    helix = np.array([[2.3 * np.cos(1.75 * bead), 2.3 * np.sin(1.75 * bead), 1.5 * bead] for bead in range(5)])
+    noise = generator.normal(scale=0.1, size=(frames, 5, 3))
+    np.save(tmp_path / "r.npy", helix + noise)
+    np.save(tmp_path / "f.npy", -2.5 * noise)
+    beads = {"coordinates": "r.npy", "forces": "f.npy", "energy_unit": "eV", "length_unit": "Angstrom"}
+    beads |= {"temperature": 300, "types": [1] * 5, "masses": [70] * 5, "bonds": [[0, 1], [1, 2], [2, 3], [3, 4]]}
+    (tmp_path / "beads.yaml").write_text(yaml.safe_dump(beads))
+    model = ["--model.edge_degree", 1, "--model.channels", 4, "--model.long_range", "none", "--model.cutoff", 8]
+    status, _, error = run(
+        "train", "--data.train", tmp_path / "beads.yaml", "--out", tmp_path / "run", *model, "--train.epochs", 1
+    )
+    assert status == 0, error
+
+    words = [tmp_path / "run", tmp_path / "beads.yaml", "--where", "index % 5 == 4", "--out", tmp_path / "out"]
+    status, out, error = script("compare_beads.py", *words, "--replicas", 4, "--time", 1)
+    assert status == 0, error
+    errors, divergences = (rows_of(table) for table in out.split("\n\n"))
+    assert [row[0] for row in errors[-2:]] == ["model", "priors"] and errors[-2][1:] != errors[-1][1:]
+    assert [row[0] for row in divergences[1:]] == ["0/1/2/3", "1/2/3/4"]
+    assert all(0 < float(bits) <= 1 for row in divergences[1:] for bits in row[1:])
+    assert (tmp_path / "out" / "dihedrals.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(("second", "bits"), [([2, 2, 0], 0), ([0, 0, 5], 1), ([0, 1, 1], 0.5)])
+def test_the_divergence_of_histograms_is_in_bits(second, bits):
+    assert names_in("compare_beads.py")["jensen_shannon"](np.array([1, 1, 0]), np.array(second)) == pytest.approx(bits)
+
+
+@pytest.mark.skipif(not (find_spec("tblite") and find_spec("rdkit")), reason="needs the extra [xtb]")
+def test_the_rods_are_those_of_the_demo(script, tmp_path):
+    assert script("make_nacl_rods.py", "--out", tmp_path, "--structures", 2)[0] == 0
+    for name, count in (("rods.xyz", 2), ("scan.xyz", 34)):
+        made, shipped = ase.io.read(tmp_path / name, ":"), ase.io.read(ROOT / "range_e3" / "demo" / name, f":{count}")
+        for found, expected in zip(made, shipped, strict=True):
+            assert found.info["rod"] == expected.info["rod"]
+            assert found.get_potential_energy() == pytest.approx(expected.get_potential_energy(), abs=0.01)
+    assert "exists already" in refusal(script("make_nacl_rods.py", "--out", tmp_path))
+
+
+def benchmark_files(files):
+    return ["--dha", files / "ethanol.xyz", "--catcher", files / "water.xyz", "--water", files / "box.xyz"]
+
+
+@linux_only
+def test_the_benchmark_times_every_workload(script, files, tmp_path):
+    flags = ["--contenders", "mace-torch", "PaiNN + RANGE", "--allocators", "tuned", "--repeats", 1, "--threads", 1]
+    status, table, error = script("benchmark.py", *benchmark_files(files), *flags, "--out", tmp_path / "out")
+    assert status == 0, error
+    results = json.loads((tmp_path / "out" / "benchmark.json").read_text())["tuned"]
+    header, row = rows_of(table)
+    assert list(results) == [row[0]] == ["PaiNN + RANGE"] and len(results[row[0]]) == 8
+    for title, figures in results[row[0]].items():
+        assert 0 < figures["seconds"] == pytest.approx(float(row[header.index(title)]) / 1000, abs=6e-5)
+    assert (tmp_path / "out" / "tuned.png").stat().st_size > 10_000
+
+
+def test_the_benchmark_sets_us_against_the_peers_best_and_masters_against_their_backbone():
+    def figures(seconds, megabytes):
+        return {"water": {"seconds": seconds, "peak_bytes": 1e6 * megabytes, "first_seconds": 1.0}}
+
+    results = {
+        "mace-torch": figures(0.8, 600),
+        "mace-torch, compiled": figures(0.6, 900),
+        "MACE": figures(0.02, 50),
+        "MACE + invariant masters": figures(0.025, 75),
+    }
+    rows = rows_of(names_in("benchmark.py")["table"](results, ["water", "DHA"], "tuned"))
+    assert rows[3:] == [
+        ["MACE", "20.0", "-", "50", "1.0"],
+        ["gain over the peer's best", "30.00×", "-", "12.00×"],
+        ["MACE + invariant masters", "25.0", "-", "75", "1.0"],
+        ["cost against its backbone", "1.25×", "-", "1.50×"],
+    ]
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_our_contender_computes_its_models_forces_without_a_search(files, tmp_path, monkeypatch, frozen):
+    worker = names_in("benchmark_worker.py")
+    ours = worker["Ours"](tmp_path, "cpu", frozen=frozen, backbone="schnet", channels=4, reach=9)
+    expected = range_e3.Calculator(ours.model).get_forces(ase.io.read(files / "box.xyz").repeat((2, 1, 1)))
+    step = worker["prepare"](ours, "forces", str(files / "box.xyz"), supercell=[2, 1, 1])
+    monkeypatch.setattr("range_e3.model.force_field.find_pairs", None)
+    np.testing.assert_allclose(step(), expected, atol=1e-4 * np.abs(expected).max())
+
+
+@linux_only
+def test_the_large_benchmark_measures_a_file_and_a_gas(files):
+    command = [sys.executable, ROOT / "scripts" / "benchmark_large.py", f"{files}/box.xyz:2x2x1", "gas-7:3x3x2"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}  # its workers must import it, so it cannot run in this process
+    result = subprocess.run([*command, "--channels", "4"], env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    _, box, gas, (exponents,) = rows_of(result.stdout)
+    assert (box[:2], gas[:2]) == (["box.xyz:2x2x1", "12"], ["gas-7:3x3x2", "54"])
+    assert float(box[2]) > 0 and float(box[3]) > 0.1 and exponents.startswith("Fitted exponents")
+
+
+def test_the_large_benchmark_fits_a_power_law_and_repeats_no_molecule_onto_itself(files):
+    large = names_in("benchmark_large.py")
+    assert large["exponent"]([10, 100, 1000], [3, 300, 30_000]) == "2.00"
+    assert large["exponent"]([10, 100], [0, 5e6]) == "none"
+    with pytest.raises(ValueError, match="no cell vectors"):
+        large["supercell"](str(files / "water.xyz"), [2, 1, 1])
+
+
+@linux_only
+def test_the_data_benchmark_converts_and_reads(script, tmp_path):
+    status, out, error = script("benchmark_data.py", "--sizes", 64, "--workers", 1, "--scratch", tmp_path)
+    assert status == 0, error
+    count, converted, _, _, _, cold, warm = (float(cell.replace(",", "")) for cell in out.splitlines()[2].split())
+    assert count == 64 and min(converted, cold, warm) > 0 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["npz", "xyz"])
+def test_the_data_benchmarks_phases_deliver_the_generated_energies(tmp_path, kind):
+    worker = names_in("benchmark_data_worker.py")
+    job = {"folder": str(tmp_path), "format": kind, "count": 50, "limit": 50, "batch": 8, "workers": 1}
+    worker["generate"](job)
+    worker["convert"](job)
+    assert worker["read"](job)["energy"] == pytest.approx(worker["pool"]()["energy"][:50].sum(), rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("collision.py water.xyz fragments.safetensors --speed 0", "must be positive"),
+        ("collision.py box.xyz fragments.safetensors", "is periodic"),
+        ("energy_conservation.py water.xyz fragments.safetensors --out md --time 0.5", "--window is 1 ps"),
+        ("energy_conservation.py water.xyz fragments.safetensors --out md --window 0.001", "between 0.02 ps"),
+        ("benchmark_large.py box.xyz:0x1x1", "three positive counts"),
+        ("benchmark.py --dha water.xyz --catcher water.xyz --water none.xyz", "none.xyz does not exist"),
+        ("benchmark.py --dha water.xyz --catcher water.xyz --water box.xyz --contenders nequip", "None of these"),
+        ("export_mace.py water.xyz export.npz", "mace-torch is not installed here"),
+    ],
+)
+def test_bad_input_gets_a_message(script, files, monkeypatch, words, message):
+    monkeypatch.chdir(files)
+    assert message in refusal(script(*words.split()))
