@@ -237,7 +237,11 @@ def errors_in_two_threads(model, forces_functions):
         return list(pool.map(work, range(2)))
 
 
-@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def pickled(calculator):
+    return pickle.loads(pickle.dumps(calculator))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickled, torch.inference_mode()(copy.copy)])
 def test_copies_of_a_calculator_are_independent_and_right_in_two_threads(build, duplicate):
     model = build()
     first = range_e3.Calculator(model)

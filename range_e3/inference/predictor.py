@@ -1,5 +1,6 @@
 """Energy and forces of one system, again and again."""
 
+import copy
 import logging
 import threading
 from collections import Counter, OrderedDict
@@ -52,6 +53,10 @@ class Predictor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.model, self.patience, self.tape)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Predictor":
+        with torch.inference_mode(False):  # forces need autograd, whatever the caller has switched off
+            return Predictor(copy.deepcopy(self.model, memo), self.patience, self.tape)
 
     def __call__(self, batch: Batch, stress: bool = False) -> Prediction:
         """As `model(batch, stress)`."""
@@ -146,11 +151,11 @@ def _inputs(batch: Batch, pairs: PaddedPairs) -> list[Tensor]:
 
 def _displaced(batch: Batch) -> Batch:
     """A copy with a strained cell and rattled atoms, always by the same amounts. Its pairs need not suit it."""
-    copy = batch.map(Tensor.clone)
+    own = batch.map(Tensor.clone)
     generator = np.random.default_rng(0)
     deformation = torch.from_numpy(np.eye(3) + generator.uniform(0, STRAIN, (3, 3)))
-    rattle = torch.from_numpy(generator.uniform(0, DISPLACEMENT, copy.positions.shape))
-    return replace(copy, positions=copy.positions @ deformation + rattle, cell=copy.cell @ deformation)
+    rattle = torch.from_numpy(generator.uniform(0, DISPLACEMENT, own.positions.shape))
+    return replace(own, positions=own.positions @ deformation + rattle, cell=own.cell @ deformation)
 
 
 def _agree(replayed: Prediction, plain: Prediction, dtype: torch.dtype) -> bool:
