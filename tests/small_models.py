@@ -7,6 +7,7 @@ SIZES = {
 }
 BACKBONES = {
     "mace": {"backbone": "mace", "zbl": True},
+    "octupole_mace": {"backbone": "mace", "edge_degree": 3},
     "deep_mace": {"backbone": "mace", "layers": 3, "hidden_degree": 2, "correlation": 2},
     "nequip": {"backbone": "nequip", "layers": 3},
     "parity_nequip": {"backbone": "nequip", "layers": 5, "hidden_degree": 1, "edge_degree": 1, "parity": True},

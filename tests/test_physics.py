@@ -26,6 +26,7 @@ BLOCKS = {
     "none": {"long_range": "none"},
     "smooth": {},
     "molecules": {"encode_molecules": True},
+    "long_reach": {"reach": 7.0},
     "whole": {"reach": "inf", "size_gate": True},
     "paper": {"range_variant": "paper"},
     "degree_1": {"master_degree": 1},
@@ -38,6 +39,7 @@ BLOCKS = {
 # Each network meets no block, invariant masters, equivariant masters and both rivals.
 GRID = {
     "mace": ("none", "smooth", "paper", "ewald", "p3m"),
+    "octupole_mace": ("long_reach",),
     "deep_mace": ("degree_2",),
     "nequip": ("none", "molecules", "cell_waves", "ewald", "p3m"),
     "parity_nequip": ("degree_3",),

@@ -262,6 +262,7 @@ def test_the_data_benchmarks_phases_deliver_the_generated_energies(tmp_path, kin
         ("benchmark_large.py box.xyz:0x1x1", "three positive counts"),
         ("benchmark.py --dha water.xyz --catcher water.xyz --water none.xyz", "none.xyz does not exist"),
         ("benchmark.py --dha water.xyz --catcher water.xyz --water box.xyz --contenders nequip", "None of these"),
+        ("benchmark.py --dha water.xyz --catcher water.xyz --water water.xyz --contenders PaiNN", "PaiNN has stopped"),
         ("export_mace.py water.xyz export.npz", "mace-torch is not installed here"),
     ],
 )

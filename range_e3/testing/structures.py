@@ -51,7 +51,7 @@ def _crystal(pbc: tuple[bool, bool, bool], third_vector: ArrayLike = (0.3, -0.6,
 def _linked(cell: ArrayLike | None = None) -> Atoms:
     """Three molecules, with gaps of between 1 and 1.5 cutoffs."""
     atoms = Atoms(cell=cell, pbc=cell is not None)
-    for name, place in {"H2O": [0, 0, 0], "CO": [3.6, 0.3, 0], "CH4": [8.0, 0, 0.4]}.items():
+    for name, place in {"H2O": [0.0, 0, 0], "CO": [3.6, 0.3, 0], "CH4": [8.0, 0, 0.4]}.items():
         atoms += displaced(molecule(name), place)
     return rattled(atoms)
 

@@ -28,7 +28,7 @@ def perturb(model: ForceField) -> None:
         for name, weight in model.named_parameters():
             width = 0.05 if "gate.p" in name else 0.5  # more would close the masters' size gate
             noise = torch.randn(weight.shape, generator=generator, dtype=torch.float64)
-            weight += width * noise.to(weight.dtype)
+            weight.add_(width * noise.to(weight.dtype))
 
 
 class Subject:
@@ -104,7 +104,8 @@ def weight_gradients(model: ForceField, *structures: Atoms) -> dict[str, np.ndar
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     model.train()
     try:
-        loss = sum(result.square().sum() for result in model(batch_of(*structures), stress=True))
+        energy, forces, stress = model(batch_of(*structures), stress=True)
+        loss = energy.square().sum() + forces.square().sum() + stress.square().sum()
         gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
     finally:
         model.eval()
