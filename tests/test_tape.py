@@ -14,7 +14,7 @@ import range_e3
 from backbones.kernels.tape import Tape, Unrepeatable
 from data_lmdb import Structure, collate
 from range_e3.inference import predictor
-from range_e3.inference.padding import padded
+from range_e3.inference.padding import PaddedPairs, padded
 from range_e3.inference.predictor import Predictor
 
 
@@ -131,17 +131,20 @@ class LeavesTorchBackwards(torch.autograd.Function):
         return gradient * torch.from_numpy(ctx.factor.numpy().copy()), None
 
 
-class Leaky(range_e3.ForceField):
-    def energy(self, batch, watch=None):
-        x = batch.pairs.vectors(batch)[:, 0]
-        factor = {"positions": batch.positions[0, 0], "cell": batch.cell.sum(), "pairs": batch.pairs.first}[self.leak]
-        return super().energy(batch, watch) + 0.01 * LeavesTorchBackwards.apply(x, factor.detach().double()).sum()
+LEAKS = {
+    "positions": lambda pairs, batch: batch.positions[0, 0],
+    "cell": lambda pairs, batch: batch.cell.sum(),
+    "pairs": lambda pairs, batch: pairs.first[:, None].double(),
+}
 
 
-@pytest.mark.parametrize("leak", ["positions", "cell", "pairs"])
-def test_a_backward_pass_that_leaves_torch_is_found_out_and_runs_plainly_from_the_first_call(build, caplog, leak):
+@pytest.mark.parametrize("leak", LEAKS)
+def test_a_backward_pass_that_leaves_torch_is_found_out_at_the_first_call(build, monkeypatch, caplog, leak):
+    def leaky_vectors(pairs, batch, vectors=PaddedPairs.vectors):
+        return LeavesTorchBackwards.apply(vectors(pairs, batch), 1 + 0.001 * LEAKS[leak](pairs, batch).detach())
+
+    monkeypatch.setattr(PaddedPairs, "vectors", leaky_vectors)
     model = range_e3.freeze(build(long_range="none"))
-    model.__class__, model.leak = Leaky, leak
     replaying = Predictor(model, patience=0)
     for seed in range(3):
         batch = model.with_pairs(batch_of(rattled(seed, cell=[9 + seed, 9, 9], pbc=True)))
