@@ -1,9 +1,11 @@
 """Local networks. Each sees elements and pair vectors only, so none reaches past its layers × cutoff."""
 
-from backbones.base import SCALAR, VECTOR, Backbone, Edges, Features, LayerOutput, OptionError
-from backbones.registry import backbone_class, backbone_options, register_backbone
+from backbones.base import SCALAR, VECTOR, Backbone, Edges, Features, LayerOutput
+from backbones.options import OptionError, Options, Within
+from backbones.registry import BACKBONES, Registry, register_backbone
 
 __all__ = [
+    "BACKBONES",
     "SCALAR",
     "VECTOR",
     "Backbone",
@@ -11,7 +13,8 @@ __all__ = [
     "Features",
     "LayerOutput",
     "OptionError",
-    "backbone_class",
-    "backbone_options",
+    "Options",
+    "Registry",
+    "Within",
     "register_backbone",
 ]

@@ -12,10 +12,6 @@ Features: TypeAlias = dict[Irrep, Tensor]
 """One tensor [atoms, 2 l + 1, channels] for each irrep, in e3nn's basis. Kept apart, none is ever sliced or joined."""
 
 
-class OptionError(ValueError):
-    """A backbone cannot be built with these options."""
-
-
 class Edges(NamedTuple):
     """Each pair within the cutoff, once. Messages pass both ways."""
 
@@ -25,13 +21,23 @@ class Edges(NamedTuple):
 
 
 class LayerOutput(NamedTuple):
+    """What one round of messages gives."""
+
     features: Features
     environment: Features
     """The layer's neighbour sum of degree ≥ 1, before contraction or gating."""
 
 
 class Backbone(nn.Module, ABC):
-    """Its constructor names the model options that it takes as keywords, with their defaults."""
+    """A local network. docs/new-backbone.md has an example and the whole contract.
+
+    Its constructor takes its options, of which `layers` must be one, and any of these keywords:
+
+        elements: how many the model knows.
+        conditions: how many inputs of a whole structure `embed` gets, 0 to 2.
+        cutoff: in Å.
+        mean_neighbours: of an atom in the training data, by which to scale a sum over pairs.
+    """
 
     layer_irreps: list[Irreps]
     """The features that each layer returns. All have as many even scalars as the embedding."""

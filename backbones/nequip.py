@@ -1,6 +1,8 @@
 """NequIP (Batzner et al., Nat. Commun. 2022): gated equivariant convolutions."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 
 from e3nn.o3 import Irrep, Irreps
 from torch import Tensor, nn
@@ -13,25 +15,55 @@ from backbones.layers.gate import GateFormula
 from backbones.layers.geometry import PairGeometry
 from backbones.layers.interaction import Interaction
 from backbones.linear import ElementLinear, Linear, add_features
+from backbones.options import BasisSize, Channels, Degree, EnvelopePower, Layers, Options, Widths
+
+
+@dataclass(frozen=True, kw_only=True)
+class NequipOptions(Options):
+    """The sizes of NequIP."""
+
+    channels: Channels = 32
+    """Channels of each irrep."""
+    layers: Layers = 4
+    """Rounds of messages."""
+    hidden_degree: Degree = 2
+    """Highest degree of an atom's features."""
+    edge_degree: Degree = 2
+    """Highest degree of the spherical harmonics."""
+    parity: bool = False
+    """Carry each degree in both parities. The energy is invariant under inversion either way."""
+    radial_functions: BasisSize = 8
+    """Basis functions of a pair's distance."""
+    radial_widths: Widths = (64, 64)
+    """Hidden layers of the radial network."""
+    envelope_power: EnvelopePower = 6
+    """Power p of the polynomial cutoff."""
 
 
 class NequipLayer(nn.Module):
+    """One round of messages, from features h with the irreps `sources` to features with the irreps `targets`.
+
+    m_i = W Σ_j R(|r_ij|) (W h_j ⊗ Y(r_ij)) / √mean_neighbours, and h_i ← gate(m_i + W_z(i) h_i).
+    """
+
     def __init__(
         self,
+        options: NequipOptions,
+        *,
         elements: int,
+        mean_neighbours: float,
         sources: Sequence[Irrep],
         targets: Sequence[Irrep],
-        channels: int,
-        edge_degree: int,
-        radial_widths: Sequence[int],
-        mean_neighbours: float,
     ) -> None:
         super().__init__()
+        channels = options.channels
         others = tuple(irrep for irrep in targets if irrep != SCALAR)
-        gates = sum(irrep.l > 0 for irrep in others)
+        gates = len([irrep for irrep in others if irrep.l > 0])
         ungated = {SCALAR: (1 + gates) * channels} | dict.fromkeys(others, channels)
+        widths = [options.radial_functions, *options.radial_widths]
+
         self.targets = list(ungated)
-        self.interaction = Interaction(sources, ungated, channels, edge_degree, radial_widths, mean_neighbours**-0.5)
+        self.interaction = Interaction(sources, ungated, channels, options.edge_degree, widths, mean_neighbours**-0.5)
         self.skip = ElementLinear(elements, dict.fromkeys(sources, channels), ungated)
         self.gate = Kernel(GateFormula(others), channels)
 
@@ -39,54 +71,52 @@ class NequipLayer(nn.Module):
         messages = self.interaction(features, context)
         ungated = add_features(messages, self.skip(features, context.elements))
         gated = self.gate(**{str(irrep): ungated[irrep] for irrep in self.targets})
-        environment = {irrep: value for irrep, value in messages.items() if irrep.l > 0}
-        return LayerOutput({irrep: gated[str(irrep)] for irrep in self.targets}, environment)
-
-
-def useful_irreps(hidden: Sequence[Irrep], layers: int, edge_degree: int) -> list[list[Irrep]]:
-    """For the input and each layer, the irreps that the input can fill and that can reach the final scalars."""
-    irreps = [[SCALAR]]
-    for _ in range(layers - 1):
-        irreps.append(sorted({path.target for path in convolution_paths(irreps[-1], edge_degree, hidden)}))
-    irreps.append([SCALAR])
-    for layer in reversed(range(1, layers)):
-        irreps[layer] = sorted(
-            {path.source for path in convolution_paths(irreps[layer], edge_degree, irreps[layer + 1])}
+        return LayerOutput(
+            features={irrep: gated[str(irrep)] for irrep in self.targets},
+            environment={irrep: value for irrep, value in messages.items() if irrep.l > 0},
         )
+
+
+def useful_irreps(options: NequipOptions) -> list[list[Irrep]]:
+    """For the embedding and each layer: the irreps that the embedding can fill, and that can reach the energy."""
+    degree = options.hidden_degree
+    allowed = list(Irrep.iterator(degree)) if options.parity else natural_irreps(degree)
+    irreps = [[SCALAR]]
+    for _ in range(options.layers - 1):
+        paths = convolution_paths(irreps[-1], options.edge_degree, allowed)
+        irreps.append(sorted({path.target for path in paths}))
+    irreps.append([SCALAR])
+    for layer in reversed(range(1, options.layers)):
+        paths = convolution_paths(irreps[layer], options.edge_degree, irreps[layer + 1])
+        irreps[layer] = sorted({path.source for path in paths})
     return irreps
 
 
 class Nequip(Backbone):
-    """With `parity`, each degree has an even and an odd irrep; without, only that of the spherical harmonics."""
+    """E_i is linear in the scalars of the last layer.
+
+    Up to the scales of its weights, this is the network of the nequip package with one difference. The term W_z h has
+    a matrix for each element, in every layer. nequip builds it from an embedding of the element, and not in the first.
+    """
 
     def __init__(
-        self,
-        *,
-        elements: int,
-        conditions: int,
-        cutoff: float,
-        mean_neighbours: float,
-        channels: int = 32,
-        layers: int = 4,
-        hidden_degree: int = 2,
-        edge_degree: int = 2,
-        parity: bool = False,
-        radial_functions: int = 8,
-        radial_widths: Sequence[int] = (64, 64),
-        envelope_power: int = 6,
+        self, options: NequipOptions, *, elements: int, conditions: int, cutoff: float, mean_neighbours: float
     ) -> None:
         super().__init__()
-        geometry = PairGeometry(edge_degree, radial_functions, envelope_power)
-        self.embedding = Embedding(elements, conditions, channels, cutoff, geometry, 0.5)
-        hidden = list(Irrep.iterator(hidden_degree)) if parity else natural_irreps(hidden_degree)
-        irreps, widths = useful_irreps(hidden, layers, edge_degree), [radial_functions, *radial_widths]
-        self.layers = nn.ModuleList(
-            NequipLayer(elements, irreps[layer], irreps[layer + 1], channels, edge_degree, widths, mean_neighbours)
-            for layer in range(layers)
-        )
+        channels = options.channels
+        geometry = PairGeometry(options.edge_degree, options.radial_functions, options.envelope_power)
+        self.embedding = Embedding(elements, conditions, channels, cutoff, geometry, radial_gain=0.5)
+        self.layers = nn.ModuleList()
+        self.layer_irreps, self.environment_irreps = [], []
+        for sources, targets in pairwise(useful_irreps(options)):
+            self.layers.append(
+                NequipLayer(
+                    options, elements=elements, mean_neighbours=mean_neighbours, sources=sources, targets=targets
+                )
+            )
+            self.layer_irreps.append(Irreps([(channels, irrep) for irrep in targets]))
+            self.environment_irreps.append(Irreps([(channels, irrep) for irrep in targets if irrep.l > 0]))
         self.output = Linear(channels, 1)
-        self.layer_irreps = [Irreps([(channels, irrep) for irrep in targets]) for targets in irreps[1:]]
-        self.environment_irreps = [irreps.filter(drop="0e + 0o") for irreps in self.layer_irreps]
 
     def embed(self, species: Tensor, edges: Edges, conditions: Tensor) -> tuple[Features, Context]:
         return self.embedding(species, edges, conditions)

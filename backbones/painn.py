@@ -1,6 +1,7 @@
 """PaiNN (Schütt, Unke, Gastegger, ICML 2021): scalars s and vectors v, a message and an update in each layer."""
 
 from dataclasses import dataclass
+from math import ceil
 
 import torch
 from e3nn.o3 import Irreps
@@ -12,31 +13,53 @@ from backbones.layers.embedding import Context, Embedding
 from backbones.layers.geometry import CosineGeometry
 from backbones.layers.pairs import BOTH_WAYS, PairKernel
 from backbones.linear import Affine, Linear, two_layers
+from backbones.options import BasisSize, Channels, Layers, Options
 
 NORM_FLOOR = 1e-4  # under the root of |V v|², which is zero on symmetric sites
 
 
+@dataclass(frozen=True, kw_only=True)
+class PainnOptions(Options):
+    """The sizes of PaiNN."""
+
+    channels: Channels = 128
+    """Channels of each irrep."""
+    layers: Layers = 3
+    """Rounds of messages."""
+    radial_functions: BasisSize = 20
+    """Basis functions of a pair's distance."""
+
+
 @dataclass(frozen=True)
 class MessageFormula:
-    """Δs_i = Σ_j φ_s W_s and Δv_i = Σ_j φ_vs W_vs r̂_ij + φ_vv W_vv v_j. The first layer has no v, and two parts."""
+    """Δs_i = Σ_j φ_s W_s and Δv_i = Σ_j (φ_vs W_vs √3 r̂ + φ_vv W_vv v_j), with r = r_i - r_j.
 
-    parts: int
+    φ is of atom j, and W is the pair's filter times the cutoff function.
+    """
+
+    reads_vectors: bool  # the first layer has no v
+
+    @property
+    def parts(self) -> int:
+        """Of φ and of W."""
+        return 3 if self.reads_vectors else 2
 
     def __call__(self, rows: Rows) -> None:
         W = rows.read("radial", (self.parts,))
-        harmonics = rows.read("harmonics", (4,), channelwise=False)  # the cutoff function, then the direction times it
-        for sender, receiver, direction in BOTH_WAYS:
+        harmonics = rows.read("harmonics", (4,), channelwise=False)
+        cutoff, direction = harmonics[0], harmonics[1:]  # the direction carries the cutoff function too
+        for sender, receiver, sign in BOTH_WAYS:
             gates = rows.read("phi", (self.parts,), at=sender) * W
-            vector = gates[1] * direction * harmonics[1:]
-            if self.parts == 3:
-                vector = vector + gates[2] * harmonics[0] * rows.read("v", (3,), at=sender)
-            rows.add("delta_s", gates[0] * harmonics[0], at=receiver)
-            rows.add("delta_v", vector[:, None], at=receiver)
+            delta_v = gates[1] * sign * direction
+            if self.reads_vectors:
+                delta_v = delta_v + gates[2] * cutoff * rows.read("v", (3,), at=sender)
+            rows.add("delta_s", gates[0] * cutoff, at=receiver)
+            rows.add("delta_v", delta_v[:, None], at=receiver)
 
 
 @dataclass(frozen=True)
 class NormFormula:
-    """|V v|, from U v and V v side by side."""
+    """|V v| = √((V v)² + NORM_FLOOR). The input "mixed" holds U v and V v side by side."""
 
     def __call__(self, rows: Rows) -> None:
         Vv = rows.read("mixed", (3, 2))[:, 1]
@@ -46,66 +69,79 @@ class NormFormula:
 
 @dataclass(frozen=True)
 class UpdateFormula:
-    """s + a_ss + a_sv ⟨U v, V v⟩ and v + a_vv U v. The last layer returns no v, and has two parts."""
+    """s ← s + a_ss + a_sv ⟨U v, V v⟩ and v ← v + a_vv U v."""
 
-    parts: int
+    writes_vectors: bool  # the energy needs no v of the last layer
+
+    @property
+    def parts(self) -> int:
+        """Of a."""
+        return 3 if self.writes_vectors else 2
 
     def __call__(self, rows: Rows) -> None:
-        a, mixed = rows.read("a", (self.parts,)), rows.read("mixed", (3, 2))
+        a = rows.read("a", (self.parts,))
+        mixed = rows.read("mixed", (3, 2))
         Uv, Vv = mixed[:, 0], mixed[:, 1]
         rows.add("s", rows.read("s", (1, 1)) + a[0] + a[1] * (Uv * Vv).sum(0))
-        if self.parts == 3:
-            rows.add("v", (rows.read("v", (3,)) + a[2] * Uv)[:, None])
+        if self.writes_vectors:
+            v = rows.read("v", (3,)) + a[2] * Uv
+            rows.add("v", v[:, None])
 
 
 class PainnLayer(nn.Module):
-    def __init__(self, channels: int, radial_functions: int, mean_neighbours: float, first: bool, last: bool) -> None:
+    """A message with φ = perceptron(s) / √mean_neighbours, then an update with a = perceptron(s, |V v|) / 4.
+
+    The `first` layer gets no vectors, and the `last` returns none.
+    """
+
+    def __init__(self, options: PainnOptions, *, mean_neighbours: float, first: bool, last: bool) -> None:
         super().__init__()
-        message_parts, update_parts = 2 if first else 3, 2 if last else 3
+        channels = options.channels
+        message, update = MessageFormula(reads_vectors=not first), UpdateFormula(writes_vectors=not last)
         self.last = last
-        self.phi = two_layers(channels, channels, message_parts * channels, mean_neighbours**-0.5)
-        self.filter = Affine(radial_functions, message_parts * channels)
-        self.message = PairKernel(MessageFormula(message_parts), channels)
-        self.mix = Linear(channels, 2 * channels)
+        self.phi = two_layers(channels, channels, message.parts * channels, gain=mean_neighbours**-0.5)
+        self.filter = Affine(options.radial_functions, message.parts * channels)
+        self.message = PairKernel(message, channels)
+        self.mix = Linear(channels, 2 * channels)  # U and V
         self.norm = Kernel(NormFormula(), channels)
-        self.gates = two_layers(2 * channels, channels, update_parts * channels, 0.25)
-        self.update = Kernel(UpdateFormula(update_parts), channels)
+        self.gates = two_layers(2 * channels, channels, update.parts * channels, gain=0.25)
+        self.update = Kernel(update, channels)
 
     def forward(self, features: Features, context: Context) -> LayerOutput:
-        s, v = features[SCALAR].flatten(1), features.get(VECTOR)
+        s = features[SCALAR].flatten(1)  # [atoms, channels]
+        v = features.get(VECTOR)  # [atoms, 3, channels]
         message = self.message(self.filter, context.pairs, len(s), phi=self.phi(s), v=v)
         s = s + message["delta_s"]
         v = message["delta_v"] if v is None else v + message["delta_v"]
 
         mixed = self.mix(v)
-        a = self.gates(torch.cat([s, self.norm(mixed=mixed)["norm"]], dim=1))
+        norm = self.norm(mixed=mixed)["norm"]
+        a = self.gates(torch.cat([s, norm], dim=1))
         updated = self.update(a=a, mixed=mixed, s=s, v=v)
-        features = {SCALAR: updated["s"]} if self.last else {SCALAR: updated["s"], VECTOR: updated["v"]}
-        return LayerOutput(features, {VECTOR: message["delta_v"]})
+        features = {SCALAR: updated["s"]}
+        if not self.last:
+            features[VECTOR] = updated["v"]
+        return LayerOutput(features, environment={VECTOR: message["delta_v"]})
 
 
 class Painn(Backbone):
+    """E_i is a perceptron of the last layer's scalars. Filters are affine in the basis sin(n π r / cutoff) / r."""
+
     def __init__(
-        self,
-        *,
-        elements: int,
-        conditions: int,
-        cutoff: float,
-        mean_neighbours: float,
-        channels: int = 128,
-        layers: int = 3,
-        radial_functions: int = 20,
+        self, options: PainnOptions, *, elements: int, conditions: int, cutoff: float, mean_neighbours: float
     ) -> None:
         super().__init__()
-        geometry = CosineGeometry(1, radial_functions, "bessel")
-        self.embedding = Embedding(elements, conditions, channels, cutoff, geometry, 1 / cutoff)
+        channels, layers = options.channels, options.layers
+        geometry = CosineGeometry(1, options.radial_functions, "bessel")
+        self.embedding = Embedding(elements, conditions, channels, cutoff, geometry, radial_gain=1 / cutoff)
         self.layers = nn.ModuleList(
-            PainnLayer(channels, radial_functions, mean_neighbours, layer == 0, layer == layers - 1)
-            for layer in range(layers)
+            PainnLayer(options, mean_neighbours=mean_neighbours, first=number == 0, last=number == layers - 1)
+            for number in range(layers)
         )
-        self.output = two_layers(channels, (channels + 1) // 2, 1)
+        self.output = two_layers(channels, ceil(channels / 2), 1)
         scalars, vectors = Irreps([(channels, SCALAR)]), Irreps([(channels, VECTOR)])
-        self.layer_irreps, self.environment_irreps = [scalars + vectors] * (layers - 1) + [scalars], [vectors] * layers
+        self.layer_irreps = [scalars + vectors] * (layers - 1) + [scalars]
+        self.environment_irreps = [vectors] * layers
 
     def embed(self, species: Tensor, edges: Edges, conditions: Tensor) -> tuple[Features, Context]:
         return self.embedding(species, edges, conditions)

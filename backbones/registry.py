@@ -1,44 +1,123 @@
-"""Backbones by name. Configs and model files hold the name, and never a path to import."""
+"""Parts by name. Configs and model files hold the name, and never a path to import."""
 
 import inspect
+from collections.abc import Collection, Mapping
+from dataclasses import field, make_dataclass
 from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 from backbones.base import Backbone
 from backbones.mace import Mace
 from backbones.nequip import Nequip
+from backbones.options import OptionError, Options
 from backbones.painn import Painn
 from backbones.schnet import Schnet
 from backbones.so3krates import So3krates
 
-ENTRY_POINTS = "range_e3.backbones"
-_BUILT_IN = {"mace": Mace, "nequip": Nequip, "painn": Painn, "schnet": Schnet, "so3krates": So3krates}
-_classes: dict[str, type[Backbone]] = dict(_BUILT_IN)  # type: ignore[arg-type]
+Part = TypeVar("Part")
+_SCALARS = (bool, int, float, str)
+
+
+class _Entry(NamedTuple):
+    constructor: Any
+    options: type[Options]
+
+
+class Registry(Generic[Part]):
+    """The backbones, the long-range blocks or the loss terms.
+
+    A part's constructor names what it needs. A keyword among `supplied` gets its value from whoever creates the part.
+    The part's options are the fields of its argument `options`, a subclass of `options_base`. If it has no such
+    argument, its other keywords are its options.
+
+    `kind` is the option that picks a part, and `entry_point_group` is where installed packages announce theirs.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        entry_point_group: str,
+        built_in: Mapping[str, type[Part]],
+        supplied: Collection[str],
+        options_base: type[Options] = Options,
+    ) -> None:
+        self.kind = kind
+        self.entry_point_group = entry_point_group
+        self.supplied = supplied
+        self.options_base = options_base
+        self.built_in = tuple(built_in)
+        self.entries = {name: _Entry(part, self._declared_options(part)) for name, part in built_in.items()}
+
+    def register(self, name: str, part: type[Part]) -> None:
+        if name in self.built_in:
+            raise ValueError(f"{name!r} is a built-in {self.kind}, and stored files rely on that. Choose another name.")
+        self.entries[name] = _Entry(part, self._declared_options(part))
+
+    def names(self) -> list[str]:
+        """The built-in parts, then those that are registered or installed."""
+        installed = sorted(entry_points(group=self.entry_point_group).names)
+        return list(dict.fromkeys([*self.entries, *installed]))
+
+    def options_of(self, name: str) -> type[Options]:
+        """The dataclass of that part's options."""
+        return self._entry(name).options
+
+    def create(self, name: str, options: Options, supplied: Mapping[str, Any]) -> Part:
+        """Call that part's constructor with the `options` and the `supplied` values that it names."""
+        constructor = self._entry(name).constructor
+        on_offer = {**vars(options), **supplied, "options": options}
+        wanted = inspect.signature(constructor).parameters
+        return constructor(**{keyword: value for keyword, value in on_offer.items() if keyword in wanted})
+
+    def _entry(self, name: str) -> _Entry:
+        if name not in self.entries:
+            installed = entry_points(group=self.entry_point_group)
+            if name not in installed.names:
+                raise OptionError(
+                    f"{self.kind} is {name!r}, but must be one of {', '.join(self.names())}. "
+                    "For one of your own, install its package or register it first."
+                )
+            self.register(name, installed[name].load())
+        return self.entries[name]
+
+    def _declared_options(self, part: type[Part]) -> type[Options]:
+        parameters = inspect.signature(part).parameters
+        if "options" not in parameters:
+            keywords = [each for each in parameters.values() if each.name not in self.supplied and _is_option(each)]
+            fields = [_as_field(keyword) for keyword in keywords]
+            name = f"{part.__name__}Options"
+            return make_dataclass(name, fields, bases=(self.options_base,), frozen=True, kw_only=True)
+        declared = get_type_hints(part.__init__).get("options")
+        if not (inspect.isclass(declared) and issubclass(declared, self.options_base)):
+            base = self.options_base.__name__
+            raise ValueError(f"Annotate the argument `options` of {part.__name__} with a subclass of {base}.")
+        return declared
+
+
+def _is_option(keyword: inspect.Parameter) -> bool:
+    """Files store options as JSON, so a keyword whose default is a function or a module is none."""
+    if keyword.kind in (keyword.VAR_POSITIONAL, keyword.VAR_KEYWORD):
+        return False
+    return keyword.default is keyword.empty or isinstance(keyword.default, (*_SCALARS, tuple, list, type(None)))
+
+
+def _as_field(keyword: inspect.Parameter) -> tuple[str, Any, Any]:
+    """Its name, type and default. Without an annotation, the type is that of the default."""
+    default = keyword.default
+    if isinstance(default, tuple | list):
+        return keyword.name, tuple[Any, ...], field(default=tuple(default))
+    kind = next((kind for kind in (keyword.annotation, type(default)) if kind in _SCALARS), Any)
+    return keyword.name, kind, field() if default is keyword.empty else field(default=default)
+
+
+BACKBONES: Registry[Backbone] = Registry(
+    kind="backbone",
+    entry_point_group="range_e3.backbones",
+    built_in={"mace": Mace, "nequip": Nequip, "painn": Painn, "schnet": Schnet, "so3krates": So3krates},
+    supplied=("elements", "conditions", "mean_neighbours", "cutoff", "zbl", "charge_input", "spin_input"),
+)
 
 
 def register_backbone(name: str, backbone: type[Backbone]) -> None:
-    """Make `backbone=name` work in this process. An installed entry point does so in every process."""
-    if name in _BUILT_IN:
-        raise ValueError(f"{name!r} is a built-in backbone, and model files rely on that. Choose another name.")
-    layers = inspect.signature(backbone).parameters.get("layers")
-    if layers is None or not isinstance(layers.default, int):
-        raise ValueError(f"{backbone.__name__} must take the keyword `layers`, with a default.")
-    _classes[name] = backbone
-
-
-def backbone_class(name: str) -> type[Backbone]:
-    if name not in _classes:
-        installed = entry_points(group=ENTRY_POINTS)
-        if name not in installed.names:
-            raise LookupError(
-                f"backbone is {name!r}, but must be one of {', '.join([*_classes, *sorted(installed.names)])}. "
-                "For one of your own, install its package or call register_backbone first."
-            )
-        register_backbone(name, installed[name].load())
-    return _classes[name]
-
-
-def backbone_options(name: str) -> dict[str, Any]:
-    """The keywords of its constructor, with their defaults or None."""
-    parameters = inspect.signature(backbone_class(name)).parameters.values()
-    return {option.name: None if option.default is option.empty else option.default for option in parameters}
+    """Make `backbone=name` build this class, in this process. An installed entry point does so in every process."""
+    BACKBONES.register(name, backbone)

@@ -11,10 +11,12 @@ import torch
 from data_lmdb import Batch
 from range_e3.model.force_field import ForceField
 
-WARM_UP = 2
+WARM_UP = 2  # turns that do not count
 
 
 class Cost(NamedTuple):
+    """The median time of a step, and the peak of its tensors."""
+
     seconds: float
     bytes: int
 

@@ -11,9 +11,11 @@ from scipy.spatial.transform import Rotation
 from data_lmdb import InputError, Structure, collate
 from range_e3 import ForceField, freeze, load
 from range_e3.cli import command_line
-from range_e3.cli.parser import Parser, add_read_options, open_for
+from range_e3.cli.flags import add_read_options, given_read_options
+from range_e3.cli.parser import Parser
 from range_e3.md.forces import ModelForces
 from range_e3.md.integrator import Integrator
+from range_e3.model.reading import read_for
 from range_e3.report.tables import text_table
 from range_e3.studies.results import find_models, mean_and_spread, plus_minus
 
@@ -80,9 +82,10 @@ def main() -> None:
         arguments = parser.parse_args()
         if not (arguments.speed > 0 and arguments.timestep > 0):
             raise InputError("--speed and --timestep must be positive.")
+        reading = given_read_options(arguments)
         rows = [["model", "fluctuation (meV/atom)", "closest approach (Å)", "n"]]
         for name, paths in find_models(arguments.models).items():
-            molecule = open_for(load(paths[0]), arguments.data, arguments, require_labels=False)[0]
+            molecule = read_for(load(paths[0]), arguments.data, require_labels=False, **reading).structures[0]
             if molecule.pbc.any():
                 raise InputError(f"{arguments.data} is periodic, but only molecules can collide. Try --ignore-cell.")
             runs = [collide(path, molecule, arguments.speed, arguments.timestep, n) for n, path in enumerate(paths)]

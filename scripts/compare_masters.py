@@ -1,17 +1,10 @@
-"""Compare a local model, the paper's masters, invariant masters and masters of degree 1 and 2, with one recipe."""
+"""The same as `range-e3 compare`."""
 
-from range_e3.cli import command_line
-from range_e3.cli.parser import run_config
-from range_e3.studies import master_variants, run_study, study_parser
-from range_e3.studies.masters import KINDS
+from range_e3.cli import compare, run_command
 
 
 def main() -> None:
-    parser = study_parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(KINDS), default=list(KINDS), help="which to train")
-    with command_line():
-        arguments = parser.parse_args()
-        run_study(arguments, master_variants(run_config(arguments).model, arguments.models))
+    run_command(compare)
 
 
 if __name__ == "__main__":

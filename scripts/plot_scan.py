@@ -3,7 +3,9 @@
 from range_e3 import load
 from range_e3.analysis.scans import plot_scans
 from range_e3.cli import command_line
-from range_e3.cli.parser import Parser, add_read_options, open_for
+from range_e3.cli.flags import add_read_options, given_read_options
+from range_e3.cli.parser import Parser
+from range_e3.model.reading import read_for
 from range_e3.studies.results import find_models
 
 
@@ -17,8 +19,12 @@ def main() -> None:
     add_read_options(parser)
     with command_line():
         arguments = parser.parse_args()
-        models = {name: [load(path) for path in paths] for name, paths in find_models(arguments.models).items()}
-        scan = open_for(next(iter(models.values()))[0], arguments.scan, arguments)
+        reading = given_read_options(arguments)
+        models = {}
+        for name, paths in find_models(arguments.models).items():
+            models[name] = [load(path, ignore_cell=reading.get("ignore_cell")) for path in paths]
+        first_model = next(iter(models.values()))[0]
+        scan = read_for(first_model, arguments.scan, **reading).structures
         plot_scans(models, scan, arguments.along, axis_label=arguments.label).savefig(arguments.out)
 
 

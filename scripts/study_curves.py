@@ -9,15 +9,15 @@ from data_lmdb import InputError, summarize
 from range_e3 import load
 from range_e3.analysis.scans import draw_scan, scan_groups
 from range_e3.cli import command_line
-from range_e3.cli.parser import run_config
+from range_e3.cli.flags import run_config
+from range_e3.cli.study import add_methods, run_study, study_parser
 from range_e3.report.plots import new_figure
 from range_e3.report.tables import printable
-from range_e3.studies import run_study, study_parser
 from range_e3.studies.comparison import held_out
 from range_e3.studies.displacement import rigid_scans
-from range_e3.studies.methods import add_methods, method_options
+from range_e3.studies.methods import method_options
 from range_e3.studies.results import VariantResult, mean_and_spread, plus_minus
-from range_e3.training.splits import open_beside
+from range_e3.training.run_data import RunData
 
 BACKBONES = ["schnet", "painn", "so3krates", "nequip", "mace"]
 
@@ -26,10 +26,11 @@ def read_scans(arguments: Namespace) -> dict[str, Any]:
     if bool(arguments.scan) == bool(arguments.move):
         raise InputError("Give either --scan, a file of labelled structures, or --move, an element to displace.")
     data = run_config(arguments).data
-    training = open_beside(data.train, data)
+    files = RunData(data)
+    training = files.train
     if arguments.move:
         return rigid_scans(training, arguments.move, arguments.span)
-    scan = open_beside(arguments.scan, data)
+    scan = files.open(arguments.scan)
     if unknown := summarize(scan).elements.keys() - summarize(training).elements.keys():
         raise InputError(f"{arguments.scan} holds {', '.join(sorted(unknown))}, which {data.train} lacks.")
     return scan_groups(scan, arguments.along, arguments.panels)

@@ -7,13 +7,13 @@ from jsonargparse import Namespace
 from data_lmdb import InputError, Subset
 from range_e3 import load
 from range_e3.cli import command_line
-from range_e3.cli.parser import run_config
+from range_e3.cli.flags import run_config
+from range_e3.cli.study import add_methods, run_study, study_parser
 from range_e3.evaluation import evaluate
 from range_e3.report.plots import new_figure
-from range_e3.studies import run_study, study_parser
 from range_e3.studies.comparison import ERRORS
 from range_e3.studies.figures import draw_bars
-from range_e3.studies.methods import add_methods, method_options
+from range_e3.studies.methods import method_options
 from range_e3.studies.results import VariantResult, mean_and_spread, plus_minus
 from range_e3.training.splits import load_splits
 

@@ -6,9 +6,9 @@ from typing import Any
 from jsonargparse import Namespace
 
 from range_e3.cli import command_line
-from range_e3.cli.parser import run_config
+from range_e3.cli.flags import run_config
+from range_e3.cli.study import run_study, study_parser
 from range_e3.report.plots import new_figure
-from range_e3.studies import run_study, study_parser
 from range_e3.studies.comparison import COSTS, ERRORS, comparison_rows, quantity, training_costs
 from range_e3.studies.figures import draw_lines
 from range_e3.studies.results import VariantResult

@@ -11,7 +11,7 @@ import yaml
 import range_e3
 from data_lmdb import InputError, collate, open_data
 from range_e3.model.build import assemble
-from range_e3.model.calibration import Survey, calibrate
+from range_e3.training.survey import Survey, calibrate
 
 THERMAL = 0.025852  # eV at 300 K
 ENTRIES = {

@@ -32,8 +32,8 @@ def test_flags_as_people_type_them(run, data, tmp_path):
     assert (parsed["model"]["range_layers"], parsed["model"]["radial_widths"]) == ([1], [8, 8])
     assert parsed["model"]["zbl"] and parsed["data"]["ignore_cell"] and parsed["seed"] == 2
     assert run("prepare", "--ignore-cell", data, "--out", tmp_path / "shards")[0] == 0
-    error = run("train", "--train.patience", "none")[2].splitlines()
-    assert len(error) == 2 and "patience" in error[0] and "or null" in error[0]
+    error = run("train", "--data.train", data, "--out", tmp_path / "run", "--train.patience", "none")[2]
+    assert error == "error: patience is 'none', but must be a whole number or null.\n"
 
 
 @pytest.mark.parametrize(

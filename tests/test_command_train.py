@@ -18,6 +18,7 @@ from range_e3.training.trainer import Trainer
 def test_training_learns_and_leaves_a_whole_run_folder(trained):
     names = {"config.yaml", "last.safetensors", "learning_curve.png", "metrics.jsonl", "model.safetensors"}
     assert {path.name for path in trained.iterdir()} == names | {
+        ".lock",
         "summary.json",
         "checkpoint.safetensors",
         "train_indices.npy",

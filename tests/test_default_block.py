@@ -19,7 +19,6 @@ from range_e3 import ModelConfig
 from range_e3.long_range import Range
 from range_e3.long_range.masters import network
 from range_e3.long_range.masters.recording import recorded_attention
-from range_e3.model.calibration import Calibration
 
 CUTOFF, REACH = 2.6, 4.6  # fragments join within 3.07 Å
 
@@ -64,10 +63,11 @@ def test_two_exchanges_follow_the_equations(monkeypatch, name, degree, fused, de
     torch.manual_seed(0)
     atoms, sizes = STRUCTURES[name], {"masters": 3, "heads": 2, "master_channels": 8, "tensor_channels": 4}
     sizes["encode_molecules"] = bonded
-    config = ModelConfig(cutoff=CUTOFF, reach=REACH, master_degree=degree, solid_harmonics=True, **sizes).completed()
+    config = ModelConfig(cutoff=CUTOFF, reach=REACH, master_degree=degree, solid_harmonics=True, encoding=True, **sizes)
     irreps = Irreps("5x1o + 5x2e")
     backbone = SimpleNamespace(layer_irreps=[Irreps("6x0e + 7x1o")] * 2, environment_irreps=[irreps] * 2)
-    masters = Range(config, backbone, Calibration(elements=[1], reference_energies=[0.0])).double()
+    of_the_data = {"atomic_numbers": [1], "mean_neighbours": 20.0, "atom_range": (1, 1)}
+    masters = Range(config.block_options, backbone=backbone, cutoff=CUTOFF, **of_the_data).double()
     set_fused(masters.requires_grad_(False), fused)
     for weight in masters.parameters():
         weight.normal_(std=1.5)  # large enough for the bounds on the scores to matter

@@ -1,7 +1,7 @@
 """What a model takes from the shapes of its training data, and what it then refuses."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import ase.io
 import numpy as np
@@ -13,8 +13,8 @@ from tiny_runs import SMALL, log_of, write_labelled
 import range_e3
 from data_lmdb import InputError, Structure, collate, find_pairs
 from range_e3.model.build import assemble
-from range_e3.model.calibration import Survey, calibrate
 from range_e3.training.activity import block_activity
+from range_e3.training.survey import Survey, calibrate
 
 WHOLE_BLOCKS = [
     {"reach": "inf"},
@@ -209,9 +209,9 @@ def test_a_change_of_variant_on_a_models_config_gives_that_variant(build, tmp_pa
     range_e3.save(build(range_variant=before), tmp_path / "model.safetensors")
     expected = build(range_variant=after)
     for config in (build(range_variant=before).config, range_e3.load(tmp_path).config):
-        changed = build(**asdict(replace(config, range_variant=after)))
+        changed = build(**replace(config, range_variant=after).effective())
         assert energy(changed, pair(9)) == energy(expected, pair(9))
-    assert replace(config, range_variant="paper", residual=True).completed().residual
+    assert replace(config, range_variant="paper", residual=True).residual
 
 
 def test_the_log_shows_each_block_and_master_alive(trained):

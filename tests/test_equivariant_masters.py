@@ -41,8 +41,8 @@ def test_a_twist_between_distant_groups_needs_degree_two(build, backbone, degree
 def test_tensors_follow_their_equations():
     torch.manual_seed(0)
     options = {"masters": 3, "heads": 2, "tensor_channels": 6, "master_channels": 8, "solid_harmonics": True}
-    config, irreps = range_e3.ModelConfig(master_degree=2, **options).completed(), o3.Irreps("5x1o + 5x2e")
-    block = MasterTensors(config, o3.Irreps("4x0e + 7x1o"), irreps, 0, 1.0, 1.0).double()
+    config, irreps = range_e3.ModelConfig(master_degree=2, **options).block_options, o3.Irreps("5x1o + 5x2e")
+    block = MasterTensors(config, o3.Irreps("4x0e + 7x1o"), irreps, 0, 5.0, 1.0, 1.0).double()
     structure = torch.tensor([0, 0, 0, 1, 1])
     sharing = Sharing(batch_of(molecule("H2O"), molecule("CO")), None)
     shapes = [(5, 4), (5, 3), (5, 3, 2), (5, 4, 2), (2, 3, 1), (5, 3, 7)]

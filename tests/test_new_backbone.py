@@ -11,7 +11,7 @@ import pytest
 from ase.build import molecule
 
 import range_e3
-from backbones import registry
+from backbones import BACKBONES
 from data_lmdb import InputError
 
 PAGE = (Path(__file__).parents[1] / "docs" / "new-backbone.md").read_text(encoding="utf-8")
@@ -21,7 +21,7 @@ PAGE = (Path(__file__).parents[1] / "docs" / "new-backbone.md").read_text(encodi
 def package(tmp_path, monkeypatch):
     (tmp_path / "pairwise.py").write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(registry, "_classes", dict(registry._classes))
+    monkeypatch.setattr(BACKBONES, "entries", dict(BACKBONES.entries))
     yield tmp_path
     sys.modules.pop("pairwise", None)
 
@@ -52,7 +52,7 @@ def test_an_installed_backbone_trains_from_the_command_line_and_opens_again(pack
     assert losses[-1] < 0.9 * losses[0]
     assert range_e3.load(out).config.channels == 16
 
-    del registry._classes["pairwise"]
+    del BACKBONES.entries["pairwise"]
     (info / "entry_points.txt").unlink()
     with pytest.raises(InputError, match="backbone is 'pairwise'.* install its package"):
         range_e3.load(out)

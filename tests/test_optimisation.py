@@ -8,16 +8,14 @@ import torch
 from ase.build import molecule
 
 from data_lmdb import Structure, collate
-from range_e3 import Prediction
 from range_e3.evaluation import Errors
-from range_e3.evaluation.errors import label_counts
 from range_e3.training import TrainConfig
-from range_e3.training.loss import mean_square_shares, root, squared_loss
+from range_e3.training.loss import LossConfig
 from range_e3.training.soap import Soap
 from range_e3.training.trainer import Trainer
 
 
-def test_loss_and_metrics_share_one_mask_for_each_label():
+def test_loss_and_metrics_share_one_mask_for_each_label(build):
     dimer = {"numbers": [1, 1], "positions": np.eye(2, 3)}
     batch = collate(
         [
@@ -26,7 +24,7 @@ def test_loss_and_metrics_share_one_mask_for_each_label():
             Structure(**dimer, energy=-1.0, stress=np.full((3, 3), 1.25)),
         ]
     )
-    prediction = Prediction(torch.ones(3).double(), torch.ones(6, 3).double(), torch.ones(3, 3, 3).double())
+    prediction = {name: torch.ones_like(label) for name, label in batch.labels.items()}
     errors = Errors()
     errors.add(prediction, batch)
     expected = {"structures": 3, "with_energy": 2, "with_forces": 1, "with_stress": 1}
@@ -34,9 +32,11 @@ def test_loss_and_metrics_share_one_mask_for_each_label():
     expected |= {"energy_rmse_per_atom": 1.625**0.5, "forces_mae": 0.5, "forces_rmse": 0.5}
     assert errors.metrics() == pytest.approx(expected | {"stress_mae": 0.25, "stress_rmse": 0.25})
 
-    config = TrainConfig(energy_weight=8, forces_weight=4, stress_weight=32)
-    for mean_squares in (mean_square_shares(prediction, batch, label_counts(batch)), errors.mean_squares()):
-        assert float(root(squared_loss(mean_squares, config, energy_scale=2))) == pytest.approx((13 + 1 + 2) ** 0.5 / 2)
+    model = build()
+    model.calibration = replace(model.calibration, energy_scale=2)
+    loss = LossConfig({"energy_weight": 8, "forces_weight": 4, "stress_weight": 32}).build(model)
+    value = loss.of_data(loss.sum_of_means(loss.totals(prediction, batch), loss.counts(batch)))
+    assert value.item() == pytest.approx((13 + 1 + 2) ** 0.5 / 2)
 
 
 @pytest.mark.parametrize("shape", [(), (7,)], ids=["scalar", "vector"])
@@ -90,7 +90,7 @@ def test_a_step_clips_averages_and_follows_the_schedule(build, batch):
 
 def test_the_gradient_is_that_of_the_loss(build, batch):
     model = build()
-    trainer = Trainer(model, TrainConfig(gate_penalty=0), total_steps=1)
+    trainer = Trainer(model, TrainConfig(), total_steps=1, loss=LossConfig({"gate_penalty": 0}).build(model))
     weights, gradient = torch.nn.utils.parameters_to_vector(model.parameters()).detach(), trainer.gradient([batch])[1]
     direction = torch.randn(len(weights), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     losses = []
@@ -103,7 +103,8 @@ def test_the_gradient_is_that_of_the_loss(build, batch):
 def test_the_penalty_pulls_on_the_gate_alone(build, batch):
     models = [build(size_gate=True), build(size_gate=True)]
     for model, penalty in zip(models, (0.0, 0.25), strict=True):
-        Trainer(model, TrainConfig(gate_penalty=penalty, clip=1e9), total_steps=1).step([batch])
+        loss = LossConfig({"gate_penalty": penalty}).build(model)
+        Trainer(model, TrainConfig(clip=1e9), total_steps=1, loss=loss).step([batch])
     free, pulled = ({name: weight.grad for name, weight in model.named_parameters()} for model in models)
     assert (pulled.pop("long_range.gate.p1") - free["long_range.gate.p1"]).item() == pytest.approx(0.25)
     assert all(torch.equal(gradient, free[name]) for name, gradient in pulled.items())

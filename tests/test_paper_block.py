@@ -12,7 +12,6 @@ from data_lmdb import Structure, collate
 from range_e3 import ModelConfig
 from range_e3.long_range import Range
 from range_e3.long_range.masters.size_gate import SizeGate
-from range_e3.model.calibration import Calibration
 
 
 @pytest.fixture
@@ -48,11 +47,11 @@ def sized(*sizes):
 
 
 def test_the_published_block_is_reproduced(reference):
-    config = ModelConfig(range_variant="paper", masters=3, heads=3, master_channels=12).completed()
+    config = ModelConfig(range_variant="paper", masters=3, heads=3, master_channels=12)
     atom_range = (int(reference["min_atoms"]), int(reference["max_atoms"]))
-    calibration = Calibration(elements=[1], reference_energies=[0.0], atom_range=atom_range)
+    of_the_data = {"atomic_numbers": [1], "mean_neighbours": 20.0, "atom_range": atom_range}
     backbone = SimpleNamespace(layer_irreps=[Irreps("6x0e")] * 2, environment_irreps=[Irreps()] * 2)
-    masters = Range(config, backbone, calibration).double().requires_grad_(False)
+    masters = Range(config.block_options, backbone=backbone, cutoff=5.0, **of_the_data).double().requires_grad_(False)
     masters.masters.copy_(reference["masters_initial"])
     masters.gate.load_state_dict({name: reference[f"gate_{name}"] for name in ("p1", "p2", "p3")})
     parts = reference["positions"].split(reference["structure"].bincount().tolist())

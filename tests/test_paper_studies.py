@@ -9,10 +9,11 @@ import torch
 
 import range_e3
 from data_lmdb import open_data
-from range_e3.cli.parser import Parser, add_run_options, run_config
+from range_e3.cli.flags import add_run_options, run_config
+from range_e3.cli.parser import Parser
 from range_e3.costs import peak_bytes
 from range_e3.studies.displacement import rigid_scans
-from range_e3.training import train
+from range_e3.training import run_training
 
 CONFIGS = Path(__file__).parents[1] / "scripts" / "configs"
 TINY = {"channels": 4, "radial_functions": 6, "heads": 2, "masters": 2, "master_channels": 8, "tensor_channels": 4}
@@ -21,7 +22,7 @@ TINY = {"channels": 4, "radial_functions": 6, "heads": 2, "masters": 2, "master_
 @pytest.fixture
 def study(script, monkeypatch, tmp_path):
     """Trains in this process. Returns the rows of the study's own table."""
-    monkeypatch.setattr("range_e3.studies.command.run_cells", lambda cells, jobs: [train(c.config) for c in cells])
+    monkeypatch.setattr("range_e3.cli.study.run_cells", lambda cells, jobs: [run_training(c.config) for c in cells])
 
     def study(name, recipe, data, *flags):
         tiny = [f"--model.{option}={value}" for option, value in TINY.items()]
@@ -44,7 +45,7 @@ def errors(folder, variant, split="valid"):
 def test_every_recipe_gives_a_model(recipe):
     add_run_options(parser := Parser())
     config = run_config(parser.parse_args(["--config", str(recipe), "--data.train", "data", "--out", "run"]))
-    assert range_e3.build_model([1, 6], **vars(config.model)).config.cutoff == config.model.cutoff
+    assert range_e3.build_model([1, 6], **config.model).config.cutoff == config.model.get("cutoff", 5.0)
 
 
 def test_curves_on_aumgo(study, shared, tmp_path):

@@ -19,7 +19,6 @@ from range_e3.md.integrator import Integrator
 from range_e3.testing import assert_close
 from range_e3.testing.structures import ROTATION, displaced, rattled, transformed
 from range_e3.testing.subject import batch_of, energies, predict
-from range_e3.training import DataConfig, RunConfig, TrainConfig, train
 
 CUTOFF, REACH = 3.0, 4.5
 BOTH_DEGREES = pytest.mark.parametrize("degree", [0, 2])
@@ -56,10 +55,9 @@ def test_a_trained_model_adds_up_and_ignores_the_box(
     training_sets, tmp_path, monkeypatch, backbone, degree, trained_on
 ):
     monkeypatch.setattr("range_e3.training.run.plot_learning_curve", lambda *_: None)  # most of such a short run
-    options = range_e3.ModelConfig(**small(**BACKBONES[backbone], master_degree=degree))
-    settings = TrainConfig(epochs=1, batch_size=2, learning_rate=0.05, optimizer="adam", dtype="float64")
-    data = DataConfig(train=str(training_sets[trained_on]), valid_fraction=0.2)
-    train(RunConfig(data=data, model=options, train=settings, out=str(tmp_path)))
+    options = small(**BACKBONES[backbone], master_degree=degree)
+    settings = {"epochs": 1, "batch_size": 2, "learning_rate": 0.05, "optimizer": "adam", "dtype": "float64"}
+    range_e3.train(training_sets[trained_on], tmp_path, data={"valid_fraction": 0.2}, model=options, train=settings)
     calculator = range_e3.Calculator(tmp_path)
     energy = calculator.get_potential_energy
     config = calculator.model.config

@@ -60,13 +60,13 @@ def torchrun(ranks, *words):
 
 ONE_STEP = """
 import sys, torch, data_lmdb, range_e3
-from range_e3.evaluation import measure, report
+from range_e3.evaluation import measure, run
 from range_e3.runs.ranks import join_ranks
 from range_e3.training import TrainConfig
 from range_e3.training.trainer import Trainer
 
 folder, shards = sys.argv[1:]
-data, report.BATCH_ATOMS = data_lmdb.Dataset(shards), 10
+data, run.BATCH_ATOMS = data_lmdb.Dataset(shards), 10
 with join_ranks("cpu") as (ranks, _):
     metrics = measure(range_e3.load(folder), data[:7], ranks).metrics()
     trainer = Trainer(range_e3.load(folder), TrainConfig(), 1, ranks)

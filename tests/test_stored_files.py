@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import asdict
 from pathlib import Path
 
 import ase.io
@@ -11,6 +10,7 @@ from ase import Atoms
 
 import data_lmdb
 import range_e3
+from range_e3.long_range.masters.options import PAPER_BLOCK
 
 STORED = Path(__file__).with_name("stored")
 
@@ -61,8 +61,8 @@ def test_a_stored_model_of_version_2_predicts_what_it_did_on_linked_molecules():
 def test_the_changelogs_options_give_the_masters_of_version_1():
     stored = range_e3.load(STORED / "so3krates-v1.safetensors").config
     old_block = {"size_gate": True, "bounded_scores": False, "direct_path": False}
-    still_open = dict.fromkeys(("reach", "encoding", "encode_molecules", *range_e3.model.config.PAPER_BLOCK))
-    assert range_e3.ModelConfig(**asdict(stored) | still_open | old_block).resolved() == stored.resolved()
+    left_open = dict.fromkeys(("reach", "encoding", "encode_molecules", *PAPER_BLOCK))
+    assert range_e3.ModelConfig(stored.resolved() | left_open | old_block) == stored
 
 
 def test_stored_shards_open_whole():

@@ -1,7 +1,6 @@
 """The study scripts, with real training processes."""
 
 import csv
-import fcntl
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,8 @@ import yaml
 
 import range_e3
 from data_lmdb import InputError
+from range_e3.long_range.masters.options import VARIANTS
+from range_e3.runs.folder import locked
 from range_e3.studies import grid_variants, master_variants, plan
 from range_e3.studies.results import VariantResult, write_results
 from range_e3.studies.running import run_cells
@@ -66,20 +67,19 @@ def test_a_study_runs_what_is_missing_and_shows_what_failed(script, tmp_path):
     assert (row[0], row[-1]) == ("local", "2") and float(row[1]) > 0 and float(row[4]) < 3
 
 
-def test_a_cell_that_runs_elsewhere_is_left_alone(recipe):
+@pytest.mark.parametrize("lock", ["seed-0.lock", "seed-0/.lock"], ids=["by a study", "by a training alone"])
+def test_a_cell_that_runs_elsewhere_is_left_alone(recipe, lock):
     (cell,) = plan(recipe, {"a": {}}, [0])
     cell.folder.mkdir(parents=True)
-    (cell.folder / "metrics.jsonl").touch()
-    with cell.log.open("a") as log:
-        fcntl.flock(log, fcntl.LOCK_EX)
+    with locked(cell.folder.parent / lock):
         run_cells([cell], jobs=1)
-    assert [path.name for path in cell.folder.iterdir()] == ["metrics.jsonl"]
+    assert cell.state == "pending" and not cell.log.exists()
 
 
 def test_a_grid_multiplies_out(recipe):
     grid = {"model.masters": [1, 4], "model.range_layers": [[1]], "train.learning_rate": ["1e-2"]}
     cells = plan(recipe, grid_variants({"on": {}, "off": {"model.size_gate": False}}, grid), [5, 6])
-    found = [(cell.config.seed, cell.config.model.size_gate, cell.config.model.masters) for cell in cells]
+    found = [(cell.config.seed, cell.config.model.get("size_gate"), cell.config.model["masters"]) for cell in cells]
     assert found == [(seed, gate, masters) for seed in (5, 6) for gate in (None, False) for masters in (1, 4)]
     assert cells[1].variant == "on, masters=4, range_layers=[1], learning_rate=1e-2"
     assert {(cell.config.train.learning_rate, cell.config.data) for cell in cells} == {(0.01, recipe.data)}
@@ -88,7 +88,7 @@ def test_a_grid_multiplies_out(recipe):
 
 def test_a_result_from_before_a_default_changed_is_not_reused(recipe, monkeypatch):
     before = plan(recipe, {"a": {}}, [0])[0].folder
-    monkeypatch.setitem(range_e3.model.config.VARIANTS["smooth"], "direct_path", False)
+    monkeypatch.setitem(VARIANTS["smooth"], "direct_path", False)
     assert plan(recipe, {"a": {}}, [0])[0].folder != before
 
 
@@ -132,11 +132,11 @@ def test_names_stay_plain_text_in_every_table(tmp_path):
 
 
 @pytest.mark.parametrize("backbone", ["mace", "nequip"])
-def test_the_control_has_the_parameters_of_degree_two(backbone):
-    recipe = {"backbone": backbone, "channels": 32, "master_degree": 1}
+def test_the_control_has_the_parameters_of_degree_two(recipe, backbone):
+    options = {"backbone": backbone, "channels": 32, "master_degree": 1}
     counts = {}
-    for name, changes in master_variants(range_e3.ModelConfig(**recipe)).items():
-        model = range_e3.build_model([1, 6], **recipe | {key.removeprefix("model."): v for key, v in changes.items()})
+    for name, changes in master_variants(replace(recipe, model=options)).items():
+        model = range_e3.build_model([1, 6], **options | {key.removeprefix("model."): v for key, v in changes.items()})
         counts[name] = sum(weight.numel() for weight in model.parameters())
     assert counts["local"] < counts["invariant"] < counts["degree-1"] < counts["degree-2"]
     assert counts["degree-2"] <= counts["invariant-wide"] < 1.06 * counts["degree-2"]

@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from data_lmdb import InputError, Structure, collate
-from range_e3.evaluation.errors import Errors
-from range_e3.evaluation.report import measure
+from range_e3.evaluation import Errors, measure
 from range_e3.model.force_field import ForceField
 
 SEED = 0  # every model meets the same pairs

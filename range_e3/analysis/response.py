@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from data_lmdb import Structure
-from range_e3.evaluation.report import predictions
+from range_e3.evaluation import predictions
 from range_e3.model.force_field import ForceField
 from range_e3.report.plots import new_figure
 from range_e3.report.tables import text_table, write_csv
@@ -81,7 +81,7 @@ def _force_derivatives(model: ForceField, structure: Structure, probe: int) -> n
         positions[probe] += step
         moved.append(replace(structure, positions=positions))
 
-    forces = np.concatenate([prediction.forces for _, _, prediction in predictions(model, moved)])
+    forces = np.concatenate([batch.outputs["forces"] for batch in predictions(model, moved)])
     forward, backward = forces.reshape(2, len(steps), *structure.positions.shape)
     return (forward - backward) / (2 * DISPLACEMENT)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from data_lmdb import InputError, Structure
-from range_e3.evaluation.report import predictions
+from range_e3.evaluation import predictions
 from range_e3.model.force_field import ForceField
 from range_e3.report.plots import new_figure
 from range_e3.report.tables import printable
@@ -89,4 +89,4 @@ def draw_scan(
 
 
 def _energies(model: ForceField, structures: Sequence[Structure]) -> np.ndarray:  # [structures] eV
-    return np.concatenate([prediction.energy for _, _, prediction in predictions(model, structures)])
+    return np.concatenate([batch.outputs["energy"] for batch in predictions(model, structures)])

@@ -8,17 +8,16 @@ from typing import Any
 from data_lmdb import open_data, require_new_folder
 from range_e3.analysis.scans import plot_scans
 from range_e3.evaluation import error_table
-from range_e3.model.config import ModelConfig
 from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import load
-from range_e3.training import DataConfig, RunConfig, TrainConfig, train
+from range_e3.training import DataConfig, RunConfig, TrainConfig, run_training
 
 logger = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
 DATA = DataConfig(train=str(FOLDER / "rods.xyz"), test_where="index >= 340", valid_fraction=0.06)
 # Both rods have charge +1, so only the far end tells them apart.
-MODEL = ModelConfig(cutoff=3.5, channels=32, edge_degree=2)
+MODEL = {"cutoff": 3.5, "channels": 32, "edge_degree": 2}
 RECIPE = TrainConfig(epochs=50, batch_size=10, learning_rate=0.05)
 MODELS: dict[str, dict[str, Any]] = {"local": {"long_range": "none"}, "RANGE": {}, "equivariant": {"master_degree": 2}}
 
@@ -33,8 +32,8 @@ def run_demo(out: str | None = None, epochs: int | None = None) -> str:
     errors, models = {}, {}
     for name, options in MODELS.items():
         logger.info("Training the %s model", name)
-        run = RunConfig(data=DATA, model=replace(MODEL, **options), train=recipe, out=str(folder / name.lower()))
-        errors[name] = train(run)["errors"]["test"]
+        run = RunConfig(data=DATA, model=MODEL | options, train=recipe, out=str(folder / name.lower()))
+        errors[name] = run_training(run)["errors"]["test"]
         models[name] = load(run.out)
 
     picture = folder / "energy_curve.png"

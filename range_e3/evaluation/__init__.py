@@ -1,6 +1,7 @@
 """How far a model's predictions are from the labels."""
 
 from range_e3.evaluation.errors import Errors
-from range_e3.evaluation.report import error_table, evaluate, measure
+from range_e3.evaluation.run import evaluate, measure, predictions
+from range_e3.evaluation.table import error_table
 
-__all__ = ["Errors", "error_table", "evaluate", "measure"]
+__all__ = ["Errors", "error_table", "evaluate", "measure", "predictions"]

@@ -1,69 +1,99 @@
-"""Errors as sums, so that they do not depend on how the data was batched."""
+"""Errors as sums, so that they do not depend on how the data was batched. The loss uses the same residuals."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from data_lmdb import Batch
-from range_e3.model.force_field import Prediction
+from data_lmdb import LABELS, Batch
+from range_e3.model.force_field import Outputs
+
+EXTENSIVE = ("energy",)  # these grow with a structure, so their errors are also given, and trained, per atom
 
 
-def residuals(prediction: Prediction, batch: Batch, chosen: Tensor | None = None) -> dict[str, Tensor]:
-    """Prediction minus label, and zero where there is none. The loss and the metrics both come from here.
+def on_rows(name: str, of_structures: Tensor, batch: Batch) -> Tensor:  # [structures] → [rows, 1, ...]
+    """A value for each structure, shaped to multiply the label `name`, whose rows are atoms or structures."""
+    label = LABELS[name]
+    rows = of_structures[batch.structure] if label.per_atom else of_structures
+    return rows.view(-1, *[1] * len(label.shape))
 
-    `chosen` [structures] narrows it to some structures. Dropping rows instead would make a GPU's host wait.
+
+def residual(name: str, outputs: Outputs, batch: Batch, labelled: Tensor) -> Tensor:  # in the label's shape
+    """Prediction minus label in the structures that are `labelled` [structures], and zero in the others.
+
+    Dropping their rows instead would make a GPU's host wait.
     """
-    chosen = torch.ones_like(batch.has_energy) if chosen is None else chosen
-    energy = torch.where(batch.has_energy & chosen, prediction.energy - batch.energy, 0)
-    result = {
-        "energy": energy,
-        "energy_per_atom": energy / batch.sizes,
-        "forces": torch.where((batch.has_forces & chosen)[batch.structure, None], prediction.forces - batch.forces, 0),
-    }
-    if prediction.stress is not None:
-        result["stress"] = torch.where((batch.has_stress & chosen)[:, None, None], prediction.stress - batch.stress, 0)
-    return result
+    prediction, label = outputs[name], batch.labels[name]
+    if prediction.shape != label.shape:
+        raise ValueError(f"The model's {name} has the shape {list(prediction.shape)}, but needs {list(label.shape)}.")
+    return torch.where(on_rows(name, labelled, batch), prediction - label, 0)
 
 
-def label_counts(batch: Batch, chosen: Tensor | bool = True) -> Tensor:  # [3]
-    """How many numbers of energy, forces and stress have a label."""
-    energy, forces, stress = (mask & chosen for mask in (batch.has_energy, batch.has_forces, batch.has_stress))
-    return torch.stack([energy.sum(), 3 * (batch.sizes * forces).sum(), 9 * stress.sum()])
+def count_values(name: str, batch: Batch, labelled: Tensor) -> Tensor:  # []
+    """How many numbers the label `name` has in the structures that are `labelled` [structures]."""
+    label = LABELS[name]
+    rows = torch.where(labelled, batch.sizes if label.per_atom else 1, 0).sum()
+    return rows * prod(label.shape)
+
+
+def metric_key(name: str, norm: str, per_atom: bool = False) -> str:
+    """Such as forces_rmse or energy_mae_per_atom."""
+    return f"{name}_{norm}_per_atom" if per_atom else f"{name}_{norm}"
+
+
+def metric_kinds() -> list[tuple[str, bool]]:
+    """Each label's name with False, and that of an extensive one again with True, for "per atom"."""
+    return [(name, per_atom) for name in LABELS for per_atom in (False, True) if not per_atom or name in EXTENSIVE]
 
 
 class Errors:
-    def __init__(self) -> None:
-        self.counts = dict.fromkeys(("structures", "with_energy", "with_forces", "with_stress"), 0)
-        self.values: dict[str, int] = defaultdict(int)
-        self.absolute: dict[str, float] = defaultdict(float)
-        self.squared: dict[str, float] = defaultdict(float)
+    """The errors of the batches so far. Weights do not enter, except that a label of weight 0 is none."""
 
-    def add(self, prediction: Prediction, batch: Batch, chosen: Tensor | None = None) -> None:
-        chosen = torch.ones_like(batch.has_energy) if chosen is None else chosen
-        for name, mask in zip(self.counts, (chosen, batch.has_energy, batch.has_forces, batch.has_stress), strict=True):
-            self.counts[name] += int((mask & chosen).sum())
-        energies, forces, stresses = label_counts(batch, chosen).tolist()
-        for name, residual in residuals(prediction, batch, chosen).items():
-            self.values[name] += {"forces": forces, "stress": stresses}.get(name, energies)
-            self.absolute[name] += residual.abs().sum().item()
-            self.squared[name] += residual.square().sum().item()
+    def __init__(self) -> None:
+        self.structures = 0
+        self.labelled: dict[str, int] = {}  # structures, by label
+        self.values: Counter[str] = Counter()  # numbers that were compared, by label
+        self.absolute: dict[tuple[str, bool], float] = defaultdict(float)  # sums, by metric kind
+        self.squared: dict[tuple[str, bool], float] = defaultdict(float)
+
+    def add(self, outputs: Outputs, batch: Batch, chosen: Tensor | None = None) -> None:
+        """Compare the `outputs` with the labels of a `batch`, or of its `chosen` [structures]."""
+        self.structures += len(batch) if chosen is None else int(chosen.sum())
+        for name, has_label in batch.has.items():
+            labelled = has_label if chosen is None else has_label & chosen
+            self.labelled[name] = self.labelled.get(name, 0) + int(labelled.sum())
+            if name not in outputs:
+                continue
+            self.values[name] += int(count_values(name, batch, labelled))
+            difference = residual(name, outputs, batch, labelled)
+            self._add_sums((name, False), difference)
+            if name in EXTENSIVE:
+                self._add_sums((name, True), difference / on_rows(name, batch.sizes, batch))
 
     def merge(self, other: "Errors") -> None:
-        for kind, sums in vars(other).items():
-            for name, value in sums.items():
-                getattr(self, kind)[name] += value
-
-    def mean_squares(self) -> dict[str, float]:
-        return {name: self.squared[name] / count for name, count in self.values.items() if count}
+        """Add the batches of another rank."""
+        self.structures += other.structures
+        self.values.update(other.values)
+        for name, count in other.labelled.items():
+            self.labelled[name] = self.labelled.get(name, 0) + count
+        for kind in other.absolute:
+            self.absolute[kind] += other.absolute[kind]
+            self.squared[kind] += other.squared[kind]
 
     def metrics(self) -> dict[str, Any]:
-        """Counts, and errors in eV and Å; forces and stress by component. None where there is no label."""
-        metrics: dict[str, Any] = dict(self.counts)
-        for name in ("energy", "energy_per_atom", "forces", "stress"):
-            quantity, per, atom = name.partition("_")
-            count = self.values[name]
-            metrics[f"{quantity}_mae{per}{atom}"] = self.absolute[name] / count if count else None
-            metrics[f"{quantity}_rmse{per}{atom}"] = (self.squared[name] / count) ** 0.5 if count else None
+        """Counts, and errors by component in the labels' units. None where there is no label or no prediction."""
+        metrics: dict[str, Any] = {"structures": self.structures}
+        metrics |= {f"with_{name}": self.labelled[name] for name in LABELS if name in self.labelled}
+        for name, per_atom in metric_kinds():
+            if name in self.labelled:
+                count = self.values[name]
+                mae = self.absolute[name, per_atom] / count if count else None
+                rmse = (self.squared[name, per_atom] / count) ** 0.5 if count else None
+                metrics |= {metric_key(name, "mae", per_atom): mae, metric_key(name, "rmse", per_atom): rmse}
         return metrics
+
+    def _add_sums(self, kind: tuple[str, bool], difference: Tensor) -> None:
+        self.absolute[kind] += difference.abs().sum().item()
+        self.squared[kind] += difference.square().sum().item()

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,12 @@ from range_e3.inference.freezing import freeze
 from range_e3.inference.predictor import Predictor
 from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import load
+
+NO_VOLUME = "Stress needs a cell of three vectors."
+CELL_IS_IGNORED = (
+    "This model was trained with ignore_cell, so it treats every structure as a molecule. For periodic ones, use "
+    "Calculator(path, ignore_cell=False)."
+)
 
 
 class Calculator(calculator.Calculator):
@@ -63,10 +70,13 @@ class Calculator(calculator.Calculator):
         self.results, self._state = {}, None  # a refusal below must not leave the last structure's results
         assert self.atoms is not None
         structure = Structure.from_atoms(self.atoms)
+        ignores_cell = self.model.calibration.reading.ignore_cell
+        if ignores_cell and structure.pbc.any():
+            warnings.warn(CELL_IS_IGNORED, stacklevel=1)
         self.model.check_composition(structure, "The structure")  # the search for pairs checks the rest
-        has_volume = self.atoms.cell.rank == 3
+        has_volume = self.atoms.cell.rank == 3 and not ignores_cell
         if "stress" in properties and not has_volume:
-            raise calculator.PropertyNotImplementedError("Stress needs a cell of three vectors.")
+            raise calculator.PropertyNotImplementedError(CELL_IS_IGNORED if ignores_cell else NO_VOLUME)
         # In a periodic cell it costs little, and a barostat asks for it after the forces.
         with_stress = has_volume and ("stress" in properties or bool(structure.pbc.any()))
         with torch.inference_mode(False):

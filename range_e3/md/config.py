@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 from math import inf
-from typing import Literal
+from typing import Annotated, Literal
 
+from backbones import Within
 from data_lmdb import InputError
-from range_e3.model.config import require_range
+from range_e3.options import check_fields
 
 MOST_REPLICAS = 10_000
 
@@ -24,15 +25,15 @@ class Observables:
     """Of the offset; long is the first group's longest principal axis in each frame."""
     rdf: tuple[str, ...] = ()
     """Radial distribution functions between two groups each, such as O/O,O/H."""
-    rdf_range: float = 6.0
+    rdf_range: Annotated[float, Within(0.5, 50)] = 6.0
     """Their largest distance, in Å."""
     dihedrals: tuple[str, ...] = ()
     """Four atoms each, such as 0/1/2/3."""
-    skip: float = 0.0
+    skip: Annotated[float, Within(0, inf)] = 0.0
     """Picoseconds at the start that means and distributions leave out."""
 
     def __post_init__(self) -> None:
-        require_range(self, rdf_range=(0.5, 50), skip=(0, inf))
+        check_fields(self)
         for name in ("distance", "offset"):
             if len(getattr(self, name)) not in (0, 2):
                 raise InputError(f"observe.{name} is {list(getattr(self, name))}, but needs two groups.")
@@ -40,48 +41,48 @@ class Observables:
 
 @dataclass(frozen=True, kw_only=True)
 class MdConfig:
+    """The dynamics, and what is written."""
+
     ensemble: Literal["langevin", "nve"] = "langevin"
     """With a thermostat, or at constant energy."""
-    temperature: float | None = None
+    temperature: Annotated[float | None, Within(0, 1e6)] = None
     """Of the thermostat and of the first velocities, in K (default: 300, or that of a bead model's data)."""
-    timestep: float = 1.0
+    timestep: Annotated[float, Within(1e-4, 1000)] = 1.0
     """In fs."""
-    friction: float = 1.0
+    friction: Annotated[float, Within(0, 1e6)] = 1.0
     """Of the thermostat, in 1/ps."""
-    time: float = 10.0
+    time: Annotated[float, Within(0, 1e12)] = 10.0
     """The length of each replica's run, in ps. Raise it to extend a finished run."""
-    steps: int | None = None
+    steps: Annotated[int | None, Within(0, inf)] = None
     """The length in steps, in place of time."""
-    replicas: int = 1
+    replicas: Annotated[int, Within(1, MOST_REPLICAS)] = 1
     """Independent copies, which run as one batch."""
     frames: tuple[int, ...] = ()
     """The structures of the file that the replicas start from, in turn; -1 is the last (default: the first ones)."""
     masses: dict[str, float] = field(default_factory=dict)
     """In Da, in place of those of the file or the usual ones, such as {H: 2.014}."""
-    seed: int = 0
+    seed: Annotated[int, Within(0, 2**32 - 1)] = 0
     """Of the first velocities and the thermostat."""
-    write_every: int = 100
+    write_every: Annotated[int, Within(1, inf)] = 100
     """Steps between the frames of a trajectory."""
-    log_every: int = 10
+    log_every: Annotated[int, Within(1, inf)] = 10
     """Steps between the rows of the log."""
-    skin: float = 1.0
+    skin: Annotated[float, Within(0, 10)] = 1.0
     """How far the neighbour list reaches past the cutoff, in Å."""
-    checkpoint_minutes: float = 5.0
+    checkpoint_minutes: Annotated[float, Within(0, inf)] = 5.0
     """Save the state this often, besides at the end and on SIGTERM or Ctrl-C."""
     dtype: Literal["float32", "float64"] | None = None
     """Of the network (default: the model's own). Positions and velocities are float64 either way."""
     tables: bool = True
     """In float32, look the radial functions up in splines."""
+    tape: bool = True
+    """Replay a small system's forces from a recording, on the CPU."""
     device: str = "cpu"
     """A torch device, such as cuda."""
     observe: Observables = field(default_factory=Observables)
 
     def __post_init__(self) -> None:
-        if self.ensemble not in ("langevin", "nve"):
-            raise InputError(f"ensemble is {self.ensemble!r}, but must be langevin or nve.")
-        require_range(self, temperature=(0, 1e6), timestep=(1e-4, 1000), friction=(0, 1e6), time=(0, 1e12))
-        require_range(self, steps=(0, inf), replicas=(1, MOST_REPLICAS), seed=(0, 2**32 - 1), skin=(0, 10))
-        require_range(self, write_every=(1, inf), log_every=(1, inf), checkpoint_minutes=(0, inf))
+        check_fields(self)
         if not all(0 < mass < inf for mass in self.masses.values()):
             raise InputError(f"masses is {self.masses}, but each must be a positive number of Da.")
         if len(self.frames) > self.replicas:
@@ -89,4 +90,5 @@ class MdConfig:
 
     @property
     def total_steps(self) -> int:
+        """Of each replica."""
         return round(1000 * self.time / self.timestep) if self.steps is None else self.steps

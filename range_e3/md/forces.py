@@ -16,16 +16,17 @@ class ModelForces:
 
     The neighbour list reaches `skin` (Å) past the cutoff, and is built again once an atom has moved half of that.
     The host waits for the positions once in a step, to see whether the list still holds and to find the fragments.
+    `tape` is that of `Predictor`.
     """
 
-    def __init__(self, model: ForceField, batch: Batch, skin: float) -> None:
+    def __init__(self, model: ForceField, batch: Batch, skin: float, tape: bool = True) -> None:
         self.model = model
         self.batch = batch
         self.host_batch = batch.to("cpu")
         self.skin = skin
         self.cutoff = model.config.cutoff
         self.reach = model.long_range.reach
-        self.predictor = Predictor(model, patience=0)
+        self.predictor = Predictor(model, patience=0, tape=tape)
         self.searches = 0
 
     def __call__(

@@ -1,6 +1,5 @@
 """The summary, tables and plots of a simulation, from its log and its trajectories."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from range_e3.md.integrator import FS_PER_PS
 from range_e3.md.observables import Observer
 from range_e3.report.plots import new_figure
 from range_e3.report.tables import printable, text_table, write_csv
-from range_e3.runs.files import write_whole
+from range_e3.runs.files import write_json
 
 BLOCKS = 5  # of each replica's run, for the standard error of the temperature
 DRAWN_REPLICAS = 10
@@ -53,7 +52,7 @@ def write_report(folder: MdFolder, config: MdConfig, observer: Observer, steps: 
     }
     summary |= _report_log(folder, config)
     summary |= _report_frames(folder, config, observer)
-    write_whole(folder.path / "summary.json", json.dumps(summary, indent=2).encode() + b"\n")
+    write_json(folder.summary, summary)
     return summary
 
 

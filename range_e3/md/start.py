@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +26,8 @@ Columns = Mapping[str, np.ndarray]
 
 
 class Start(NamedTuple):
+    """The replicas at step 0."""
+
     structures: list[Structure]  # one for each replica, all of the same atoms
     masses: np.ndarray  # [atoms] Da
     mobile: np.ndarray  # [atoms, 3] false where a coordinate is held
@@ -34,7 +35,10 @@ class Start(NamedTuple):
 
 
 def read_start(path: str, options: ReadOptions, model: ForceField, config: MdConfig) -> Start:
-    """A file's masses, momenta and fixed atoms count. A structure's momenta go to the first replica that takes it."""
+    """The structures at `path` that `config` picks, read with `options` and checked against `model`.
+
+    A file's masses, momenta and fixed atoms count. A structure's momenta go to the first replica that takes it.
+    """
     chosen = _chosen(path, options, config)
     first, columns = chosen[0]
     if len(first.numbers) * config.replicas > MOST_ATOMS:
@@ -47,51 +51,74 @@ def read_start(path: str, options: ReadOptions, model: ForceField, config: MdCon
                 f"The structures of {path} differ in their atoms. Pick one for all replicas with --frames."
             )
         model.check(structure, path)
-    if OTHER_CONSTRAINTS in columns:
-        raise InputError(f"{path} has constraints other than fixed atoms. Remove them, or run the dynamics in ASE.")
-    if "momenta" not in columns and (unread := [name for name in columns if name.lower().startswith("vel")]):
-        logger.warning(
-            "The column %s has no known unit, so velocities are drawn anew. ASE's momenta are read.", unread[0]
-        )
+    mobile = _mobile_coordinates(first, columns, path)
+    _warn_of_unread_velocities(columns)
+    file_masses = _file_masses(first, columns, model, path)
+    masses = _with_overrides(file_masses, first, config.masses, path)
 
-    stored = np.asarray(columns["masses"], dtype=float) if "masses" in columns else _usual_masses(first, model)
-    if stored.shape != first.numbers.shape or not ((stored > 0) & np.isfinite(stored)).all():
-        raise InputError(f"{path} must give each atom one positive mass.")
-    symbols = [symbol_of(number) for number in first.numbers.tolist()]
-    if absent := sorted(config.masses.keys() - set(symbols)):
-        raise InputError(f"masses names {absent[0]}, but {path} holds {', '.join(dict.fromkeys(symbols))} only.")
-    masses = np.array([config.masses.get(symbol, mass) for symbol, mass in zip(symbols, stored, strict=True)])
-    mask = np.reshape(columns.get("move_mask", np.ones(len(masses))), (len(masses), -1))
-    if not (mobile := np.broadcast_to(mask != 0, (len(masses), 3)).copy()).any():
-        raise InputError(f"Every atom of {path} is fixed.")
-
-    # Rescaled so that a new mass keeps its kinetic energy.
-    scale = units.fs / np.sqrt(stored * masses)[:, None]
-    given = [found["momenta"] * scale if np.any(found.get("momenta", 0)) else None for _, found in chosen]
+    # v = p / sqrt(m_file m), so that an atom with a new mass keeps its kinetic energy.
+    per_momentum = units.fs / np.sqrt(file_masses * masses)[:, None]
+    unclaimed = {
+        id(structure): found["momenta"] * per_momentum for structure, found in chosen if np.any(found.get("momenta", 0))
+    }
     structures = [chosen[replica % len(chosen)][0] for replica in range(config.replicas)]
-    unused = {id(structure): velocities for (structure, _), velocities in zip(chosen, given, strict=True)}
-    return Start(structures, masses, mobile, [unused.pop(id(structure), None) for structure in structures])
+    velocities = [unclaimed.pop(id(structure), None) for structure in structures]
+    return Start(structures, masses, mobile, velocities)
 
 
 def _chosen(path: str, options: ReadOptions, config: MdConfig) -> list[tuple[Structure, Columns]]:
     if not Path(path).is_file():
         data = open_data(path, options, require_labels=False)
         return [(data[index], {}) for index in _indices(len(data), path, config)]
-    unlabelled = replace(options, energy_key="none", forces_key="none", stress_key="none")
-    wanted, from_end = set(config.frames or range(config.replicas)), max(-min(config.frames, default=0), 0)
-    found, count = {}, 0
-    frames = islice(read_with_columns(Path(path), unlabelled), None if from_end else max(wanted) + 1)
-    for count, frame in enumerate(frames, start=1):
-        found[count - 1] = frame
-        if count - 1 - from_end not in wanted:  # a trajectory may not fit in memory
-            found.pop(count - 1 - from_end, None)
-    return [found[index] for index in _indices(count, path, config)]
+    wanted = set(config.frames or range(config.replicas))
+    from_the_end = max(-min(wanted), 0)  # how many of the last frames may be meant
+    frames = read_with_columns(Path(path), options.without_labels())
+    if not from_the_end:
+        frames = islice(frames, max(wanted) + 1)
+    kept = {}
+    count = 0
+    for frame in frames:
+        kept[count] = frame
+        passed = count - from_the_end
+        if passed not in wanted:  # a trajectory may not fit in memory
+            kept.pop(passed, None)
+        count += 1
+    return [kept[index] for index in _indices(count, path, config)]
 
 
 def _indices(count: int, path: str, config: MdConfig) -> list[int]:
     if not count or not all(-count <= index < count for index in config.frames):
         raise InputError(f"{path} holds {count} structures, counted from 0. Check the file and --frames.")
-    return [index % count for index in config.frames] or list(range(min(count, config.replicas)))
+    if config.frames:
+        return [index % count for index in config.frames]
+    return list(range(min(count, config.replicas)))
+
+
+def _mobile_coordinates(structure: Structure, columns: Columns, path: str) -> np.ndarray:  # [atoms, 3]
+    if OTHER_CONSTRAINTS in columns:
+        raise InputError(f"{path} has constraints other than fixed atoms. Remove them, or run the dynamics in ASE.")
+    atoms = len(structure.numbers)
+    mask = np.reshape(columns.get("move_mask", np.ones(atoms)), (atoms, -1))  # for each atom, or each coordinate
+    mobile = np.broadcast_to(mask != 0, (atoms, 3)).copy()
+    if not mobile.any():
+        raise InputError(f"Every atom of {path} is fixed.")
+    return mobile
+
+
+def _warn_of_unread_velocities(columns: Columns) -> None:
+    unread = [name for name in columns if name.lower().startswith("vel")]
+    if unread and "momenta" not in columns:
+        logger.warning(
+            "The column %s has no known unit, so velocities are drawn anew. ASE's momenta are read.", unread[0]
+        )
+
+
+def _file_masses(structure: Structure, columns: Columns, model: ForceField, path: str) -> np.ndarray:  # [atoms] Da
+    masses = np.asarray(columns["masses"], dtype=float) if "masses" in columns else _usual_masses(structure, model)
+    is_valid = (masses > 0) & np.isfinite(masses)
+    if masses.shape != structure.numbers.shape or not is_valid.all():
+        raise InputError(f"{path} must give each atom one positive mass.")
+    return masses
 
 
 def _usual_masses(structure: Structure, model: ForceField) -> np.ndarray:  # [atoms] Da
@@ -101,3 +128,11 @@ def _usual_masses(structure: Structure, model: ForceField) -> np.ndarray:  # [at
         return np.array(Topology.from_key(Topology.key(structure.metadata), len(structure.numbers)).masses)
     molecule, copies = model.calibration.priors.match(structure.numbers.tolist())
     return np.tile(molecule.masses, copies)
+
+
+def _with_overrides(masses: np.ndarray, structure: Structure, by_symbol: Mapping[str, float], path: str) -> np.ndarray:
+    symbols = [symbol_of(number) for number in structure.numbers.tolist()]
+    absent = sorted(by_symbol.keys() - set(symbols))
+    if absent:
+        raise InputError(f"masses names {absent[0]}, but {path} holds {', '.join(dict.fromkeys(symbols))} only.")
+    return np.array([by_symbol.get(symbol, mass) for symbol, mass in zip(symbols, masses, strict=True)])

@@ -1,34 +1,34 @@
 """A backbone and a long-range block, joined into energies, forces and stress."""
 
-import warnings
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable
 from dataclasses import replace
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from backbones import Backbone, Edges, Features
-from backbones.layers.geometry import envelope
-from data_lmdb import Batch, InputError, Pairs, Structure, check_neighbours, collate, find_pairs
+from data_lmdb import Batch, Pairs, Structure, collate, find_pairs
 from data_lmdb.errors import located
 from data_lmdb.neighbours.fragments import joining_length
-from data_lmdb.species import symbol_of
 from range_e3.constants import constant
 from range_e3.lattice import determinant
 from range_e3.long_range import LongRange
 from range_e3.model.calibration import Calibration
+from range_e3.model.composition import check_composition, check_elements
 from range_e3.model.config import ModelConfig
-from range_e3.physics.priors import prior_energy
-from range_e3.physics.zbl import zbl_energy
+from range_e3.model.total_energy import total_energy
 
 Watcher = Callable[[int, Features, Features], None]
 """Gets a layer's number, and its features before and after the long-range block."""
+Outputs = dict[str, Tensor]
+"""Predictions in float64, each under the name and in the shape and unit of a label of `data_lmdb.LABELS`."""
 
 
 class Prediction(NamedTuple):
-    """Always float64."""
+    """The outputs that every model has. Always float64."""
 
     energy: Tensor  # [structures] eV
     forces: Tensor  # [atoms, 3] eV/Å
@@ -36,58 +36,119 @@ class Prediction(NamedTuple):
 
 
 class ForceField(nn.Module):
+    """A model. `build_model`, `load` and `train` make one.
+
+    Args:
+        config: Its options.
+        calibration: What was fitted to its training data.
+        backbone: The local network.
+        long_range: The block that follows the backbone's layers.
+    """
+
     def __init__(
         self, config: ModelConfig, calibration: Calibration, backbone: Backbone, long_range: LongRange
     ) -> None:
         super().__init__()
-        self.config, self.calibration = config, calibration
-        self.backbone, self.long_range = backbone, long_range
+        self.config = config
+        self.calibration = calibration
+        self.backbone = backbone
+        self.long_range = long_range
         self.tabulated = False  # by `freeze`
 
     @property
     def dtype(self) -> torch.dtype:
+        """Of the network."""
         return next(self.parameters()).dtype
 
     @property
+    def dtype_name(self) -> str:
+        """As `build_model` and `load` take it."""
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
     def device(self) -> torch.device:
+        """Of the weights."""
         return next(self.parameters()).device
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it has no long-range block."""
+        return self.config.long_range == "none"
+
     def forward(self, batch: Batch, stress: bool = False) -> Prediction:
-        """In training mode, the results can be differentiated with respect to the weights."""
+        """The energy and forces of a `batch`, and its `stress` if asked for."""
+        outputs = self.predict(batch, stress)
+        return Prediction(outputs["energy"], outputs["forces"], outputs.get("stress"))
+
+    def predict(self, batch: Batch, stress: bool = False) -> Outputs:
+        """As `forward`, by name, and with whatever else the long-range block predicts.
+
+        F = -∂E/∂r, and σ = (∂E/∂ε) / V for a symmetric strain ε of positions and cell. In training mode, the results
+        can be differentiated with respect to the weights.
+        """
         batch = self.with_pairs(batch)
         with torch.enable_grad():
             positions = batch.positions.detach().requires_grad_()
             variables, moved = [positions], replace(batch, positions=positions)
             if stress:
                 strain = torch.zeros_like(batch.cell, requires_grad=True)
-                variables.append(strain)
-                symmetric = (strain + strain.mT) / 2
-                shifts = (positions[:, None] @ symmetric[batch.structure])[:, 0]
-                moved = replace(batch, positions=positions + shifts, cell=batch.cell + batch.cell @ symmetric)
-            energy = self.energy(moved)
+                variables, moved = [positions, strain], _strained(moved, strain)
+            energy, state = self._run(moved)
+            further = {name: value.double() for name, value in self.long_range.outputs(state).items()}
             gradients = torch.autograd.grad(energy.sum(), variables, create_graph=self.training, materialize_grads=True)
-        volume = determinant(batch.cell).abs()[:, None, None] if stress else None
-        return Prediction(
-            energy if self.training else energy.detach(),
-            -gradients[0],
-            None if volume is None else gradients[1] / torch.where(volume > 0, volume, torch.inf),
-        )
+        outputs = {"energy": energy, **further}
+        if not self.training:
+            outputs = {name: value.detach() for name, value in outputs.items()}
+        outputs["forces"] = -gradients[0]
+        if stress:
+            volume = determinant(batch.cell).abs()[:, None, None]
+            outputs["stress"] = gradients[1] / torch.where(volume > 0, volume, torch.inf)
+        return outputs
+
+    def energy(self, batch: Batch, watch: Watcher | None = None) -> Tensor:  # [structures] eV, float64
+        """Without derivatives. `watch` is called after each layer."""
+        return self._run(self.with_pairs(batch), watch)[0]
 
     def with_pairs(self, batch: Batch) -> Batch:
-        """The batch with the pairs and fragments that this model needs. If it has to search, it also checks."""
+        """The batch as this model needs it: without cells if it was trained so, and with its pairs and fragments.
+
+        Every route to an energy passes through here. If it has to search for pairs, it also checks the geometry.
+        """
+        batch = self._as_trained(batch)
         if batch.pairs is not None and self._suffice(batch.pairs):
             return batch
         batch = replace(batch, pairs=find_pairs(batch, self.config.cutoff, **self.long_range.grouping))
         self.check_geometry(batch, "The structure" if len(batch) == 1 else "A structure of the batch")
         return batch
 
-    def energy(self, batch: Batch, watch: Watcher | None = None) -> Tensor:  # [structures] eV, float64
-        batch = self.with_pairs(batch)
-        species, edges = self._species(batch.numbers), self._edges(batch)
-        used = slice(0 if self.config.charge_input else 1, 2 if self.config.spin_input else 1)
-        conditions = torch.stack([batch.charge, batch.spin - 1], dim=1)[:, used].to(edges.vectors.dtype)
+    def ignoring_cells(self, ignore_cell: bool | None) -> "ForceField":
+        """A model with the same weights, which treats every structure as a molecule, or does not. None keeps it."""
+        reading = self.calibration.reading
+        if ignore_cell is None or ignore_cell == reading.ignore_cell:
+            return self
+        twin = copy.copy(self)
+        twin.calibration = replace(self.calibration, reading=replace(reading, ignore_cell=ignore_cell))
+        return twin
 
-        features, context = self.backbone.embed(species, edges, conditions[batch.structure])
+    def check(self, structure: Structure, source: str) -> None:
+        """Refuse a structure that this model would get wrong without noticing. `source` names it in the message."""
+        self.check_composition(structure, source)
+        self.check_geometry(collate([structure]), source)
+
+    def check_composition(self, structure: Structure, source: str) -> None:
+        """The part of `check` that looks at elements, density, charge and spin."""
+        check_composition(structure, source, self.config, self.calibration)
+
+    def check_geometry(self, batch: Batch, source: str) -> None:
+        """The part of `check` that the long-range block makes."""
+        with located(source):
+            self.long_range.check(self._as_trained(batch), self.calibration.domain)
+
+    def _run(self, batch: Batch, watch: Watcher | None = None) -> tuple[Tensor, Any]:
+        """The energies [structures], and the long-range block's last state."""
+        species = self._species(batch.numbers)
+        edges = self._edges(batch)
+        features, context = self.backbone.embed(species, edges, self._conditions(batch))
         state = self.long_range.start(batch, edges, features)
         learned = edges.vectors.new_zeros(len(species))
         for layer in range(self.backbone.num_layers):
@@ -96,61 +157,31 @@ class ForceField(nn.Module):
             if watch is not None:
                 watch(layer, local.features, features)
             learned = learned + self.backbone.readout(layer, features)  # after the exchange, so the last block counts
-        if (own := self.long_range.energy(state)) is not None:
-            learned = learned + (own / batch.sizes)[batch.structure]
-        return self._total(batch, species, edges, learned)
+        block_energy = self.long_range.energy(state)
+        if block_energy is not None:
+            learned = learned + (block_energy / batch.sizes)[batch.structure]
+        return total_energy(learned, batch, species, edges, self.config, self.calibration), state
 
-    def check(self, structure: Structure, source: str) -> None:
-        """Refuse a structure that this model would get wrong without noticing. `source` names it in the message."""
-        self.check_composition(structure, source)
-        self.check_geometry(collate([structure]), source)
-
-    def check_geometry(self, batch: Batch, source: str) -> None:
-        with located(source):
-            self.long_range.check(batch, self.calibration.domain)
-
-    def check_composition(self, structure: Structure, source: str) -> None:
-        self._check_elements(structure.numbers.tolist(), source)
-        with located(source):
-            check_neighbours(structure, self.config.cutoff)
-            if self.calibration.priors is not None:
-                self.calibration.priors.match(structure.numbers.tolist())
-        if len(structure.numbers) == 1 and not structure.pbc.any() and self.calibration.binding_energies is not None:
-            return  # an isolated atom, whose energy is given
-        for name, value, default, used, trained in (
-            ("charge", structure.charge, 0, self.config.charge_input, self.calibration.charge_range),
-            ("spin", structure.spin, 1, self.config.spin_input, self.calibration.spin_range),
-        ):
-            if not trained or trained[0] - 1e-3 <= value <= trained[1] + 1e-3:
-                continue
-            seen = f"was trained on {name} {' to '.join(f'{end:g}' for end in sorted(set(trained)))}"
-            if not used and value != default:  # the default also stands for "not given"
-                raise InputError(
-                    f"{source} has {name} {value:g}, but this model has no {name} input and {seen}. Train on data "
-                    f"that includes it, or set the structure's `{name}` key."
-                )
-            warnings.warn(f"A structure has {name} {value:g}, but this model {seen}.", stacklevel=1)
+    def _as_trained(self, batch: Batch) -> Batch:
+        if not self.calibration.reading.ignore_cell or not batch.pbc.any():
+            return batch
+        return replace(batch, cell=torch.zeros_like(batch.cell), pbc=torch.zeros_like(batch.pbc), pairs=None)
 
     def _suffice(self, pairs: Pairs) -> bool:
-        block, cutoff, fragments = self.long_range, self.config.cutoff, pairs.fragments
-        if (pairs.cutoff or inf) < cutoff or (block.molecules and pairs.molecules is None):
+        block, cutoff = self.long_range, self.config.cutoff
+        if pairs.cutoff is not None and pairs.cutoff < cutoff:
+            return False
+        if block.molecules and pairs.molecules is None:
             return False
         if block.reach == inf:
             return True
-        wanted = joining_length(cutoff, block.reach), block.reach
-        return fragments is not None and (fragments.joining, fragments.reach) == wanted
+        found = pairs.fragments
+        return found is not None and found.reach == block.reach and found.joining == joining_length(cutoff, block.reach)
 
-    def _check_elements(self, numbers: Iterable[int], source: str) -> None:
-        if unknown := sorted(set(numbers) - set(self.calibration.elements)):
-            found, known = (", ".join(map(symbol_of, zs)) for zs in (unknown, self.calibration.elements))
-            raise InputError(
-                f"{source} contains {found}, but this model knows {known} only. Train on data that includes {found}."
-            )
-
-    def _species(self, numbers: Tensor) -> Tensor:  # [atoms]
-        known, species = (numbers[:, None] == constant(self.calibration.elements, numbers)).max(dim=1)
-        if numbers.is_cpu and not known.all():
-            self._check_elements(numbers.tolist(), "The batch")
+    def _species(self, numbers: Tensor) -> Tensor:  # [atoms] position in the list of elements
+        is_known, species = (numbers[:, None] == constant(self.calibration.elements, numbers)).max(dim=1)
+        if numbers.is_cpu and not is_known.all():
+            check_elements(numbers.tolist(), "The batch", self.calibration)
         return species
 
     def _edges(self, batch: Batch) -> Edges:
@@ -159,29 +190,19 @@ class ForceField(nn.Module):
         # Differences are taken in float64, so a float32 model loses nothing far from the origin.
         return Edges(pairs.first, pairs.second, pairs.vectors(batch).to(self.dtype))
 
-    def _total(self, batch: Batch, species: Tensor, edges: Edges, learned: Tensor) -> Tensor:
-        """Add the fitted and the fixed terms to the network's energies [atoms], in float64."""
-        calibration = self.calibration
-        linear, quadratic, per_spin = calibration.state_energies
-        of_state = batch.charge * (linear + quadratic * batch.charge) + per_spin * (batch.spin - 1)
-        atomic = learned.double() * calibration.energy_scale + (of_state / batch.sizes)[batch.structure]
-        if calibration.binding_energies is not None:
-            atomic = (atomic + constant(calibration.binding_energies, atomic)[species]) * self._bound(edges, species)
-        if self.config.zbl:
-            atomic = atomic + zbl_energy(batch.numbers, edges, self.config.cutoff)
-        if calibration.priors is not None:
-            atomic = atomic + prior_energy(calibration.priors, batch, species, edges, self.config.cutoff)
-        if not species.is_cpu:  # where asking for an unknown element would make the host wait
-            atomic = atomic * torch.where(
-                constant(calibration.elements, species)[species] == batch.numbers, 1, torch.nan
-            )
-        atomic = atomic + constant(calibration.reference_energies, atomic)[species]
-        return atomic.new_zeros(len(batch)).index_add(0, batch.structure, atomic)
+    def _conditions(self, batch: Batch) -> Tensor:  # [atoms, 0 to 2]
+        """The total charge and the multiplicity - 1, as far as they are inputs."""
+        columns = []
+        if self.config.charge_input:
+            columns.append(batch.charge)
+        if self.config.spin_input:
+            columns.append(batch.spin - 1)
+        if not columns:
+            return batch.positions.new_zeros(len(batch.numbers), 0, dtype=self.dtype)
+        return torch.stack(columns, dim=1).to(self.dtype)[batch.structure]
 
-    def _bound(self, edges: Edges, species: Tensor) -> Tensor:  # [atoms]
-        """0 for an atom alone, rising smoothly to exactly 1 once one neighbour is within 2/3 of the cutoff."""
-        nearness = envelope(torch.relu(1 - edges.vectors.norm(dim=-1) / self.config.cutoff), 6)
-        count = (
-            nearness.new_zeros(len(species)).index_add(0, edges.first, nearness).index_add(0, edges.second, nearness)
-        )
-        return 1 - envelope(torch.relu(1 - 2 * count), 3)
+
+def _strained(batch: Batch, strain: Tensor) -> Batch:  # [structures, 3, 3]
+    symmetric = (strain + strain.mT) / 2
+    shifts = (batch.positions[:, None] @ symmetric[batch.structure])[:, 0]
+    return replace(batch, positions=batch.positions + shifts, cell=batch.cell + batch.cell @ symmetric)

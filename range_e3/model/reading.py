@@ -1,26 +1,119 @@
-"""Data for a trained model is read as its training data was."""
+"""Data for a trained model is read as its training data was.
+
+The record of that is a `ReadOptions`. It goes from the file or the shards' manifest into the model's calibration.
+"""
 
 import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from data_lmdb import InputError, ReadOptions
+import numpy as np
+from ase import Atoms
+
+from data_lmdb import InputError, ReadOptions, Structure, Subset, open_data, reading_of, select
 from range_e3.model.force_field import ForceField
+from range_e3.options import options_in, refuse_unknown, without_none
 
 logger = logging.getLogger(__name__)
 
+Source = str | Path | Sequence[Atoms] | Sequence[Structure]
+"""A data file, a folder of shards, or structures in memory."""
 
-def reading_for(model: ForceField, path: str | Path, **given: Any) -> ReadOptions:
-    """`given` are fields of `ReadOptions`; None leaves one to the model."""
-    options = {name: value for name, value in given.items() if value is not None}
-    for name in ("ignore_cell", "relative_to"):
-        if name not in options and (trained := getattr(model.calibration, name)):
-            logger.info("Reading %s with %s=%s, as in training.", path, name, trained)
-            options[name] = trained
-    for name in ("energy_unit", "length_unit"):
-        if name not in options and (unit := getattr(model.calibration, name)) and Path(path).is_file():
+ADJUSTMENTS = ("ignore_cell", "relative_to")  # unlike keys and units, these apply to shards too
+UNITS = ("energy_unit", "length_unit", "label_units")
+ABOUT_GEOMETRY = ("ignore_cell", "length_unit")
+
+
+class ModelAndData(NamedTuple):
+    """What `read_for` gives."""
+
+    model: ForceField  # it ignores cells if the data was read so, and otherwise not
+    structures: Subset
+    name: str  # of the data, for messages
+
+
+def read_for(
+    model: ForceField, source: Source, where: str | None = None, require_labels: bool = True, **given: Any
+) -> ModelAndData:
+    """The structures of `source` that meet the condition `where`. `given` fields of `ReadOptions` beat the model's."""
+    source = listed(source)
+    data = open_as_trained(model.calibration.reading, source, given, require_labels)
+    name = name_of(source)
+    indices = np.arange(len(data))
+    if where:
+        indices, name = select(data, where), f"{name} where {where}"
+    if not len(indices):
+        raise InputError(f"There is no structure in {name}.")
+    return ModelAndData(model.ignoring_cells(given.get("ignore_cell")), Subset(data, indices), name)
+
+
+def open_as_trained(
+    trained: ReadOptions, source: Source, given: Mapping[str, Any], require_labels: bool = True
+) -> Sequence[Structure]:
+    """`open_data`, with the options of `reading_for`."""
+    given = without_none(given)
+    options = reading_for(trained, source, given, require_labels)
+    try:
+        data = open_data(source, options, require_labels)
+    except InputError as error:
+        inherited = [f"{name}={value}" for name, value in chosen_options(options).items() if name not in given]
+        origin = f" It was read with {', '.join(inherited)}, as the training data was." if inherited else ""
+        raise InputError(f"{error}{origin}") from None
+    subtracted = sorted(reading_of(data).relative_to)
+    if require_labels and "relative_to" not in given and subtracted != sorted(trained.relative_to):
+        raise InputError(
+            f"The energies of {name_of(source)} are relative to {', '.join(subtracted)}, but those of the training "
+            "data were not. Prepare both alike."
+        )
+    return data
+
+
+def reading_for(trained: ReadOptions, source: Source, given: Mapping[str, Any], labels: bool = True) -> ReadOptions:
+    """The options that are `given`, and otherwise those that the model was `trained` with.
+
+    A unit is never carried over: it belongs to a file, and a wrong one would go unnoticed. Without `labels`, only
+    what bears on the geometry counts.
+    """
+    options = without_none(given)
+    refuse_unknown(options, options_in(ReadOptions), section="data")
+    for name, value in chosen_options(trained).items():
+        applies = name in ADJUSTMENTS or has_keys_and_units(source)
+        matters = labels or name in ABOUT_GEOMETRY
+        if name in options or not applies or not matters:
+            continue
+        if name in UNITS:
             raise InputError(
-                f"The model's training data was read in {unit}, and {path} may or may not be the same. "
+                f"The model's training data was read in {value}, and {name_of(source)} may or may not be the same. "
                 f"Give its unit with --{name.replace('_', '-')}."
             )
+        logger.info("Reading %s with %s=%s, as the training data was.", name_of(source), name, value)
+        options[name] = value
     return ReadOptions(**options)
+
+
+def chosen_options(options: ReadOptions) -> dict[str, Any]:
+    """The fields of `ReadOptions` that are not at their defaults."""
+    default = ReadOptions()
+    values = {field.name: getattr(options, field.name) for field in fields(ReadOptions)}
+    return {name: value for name, value in values.items() if value != getattr(default, name)}
+
+
+def has_keys_and_units(source: Source) -> bool:
+    """Files and `Atoms` do. Shards and `Structure`s have their labels chosen, and are in eV and Å."""
+    if isinstance(source, str | Path):
+        return Path(source).is_file()
+    return len(source) > 0 and isinstance(source[0], Atoms)
+
+
+def listed(source: Any) -> Source:
+    """A single structure, or an iterator such as that of `ase.io.iread`, as a list."""
+    if isinstance(source, Atoms | Structure):
+        return [source]
+    return list(source) if isinstance(source, Iterator) else source
+
+
+def name_of(source: Source) -> str:
+    """For a message."""
+    return str(source) if isinstance(source, str | Path) else "the data"

@@ -1,16 +1,29 @@
 """Descriptions of data and models, for people."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from data_lmdb import LABELS, Summary
+from data_lmdb import LABELS, Dataset, ReadOptions, Summary, open_data, summarize
 from data_lmdb.species import symbol_of
 from range_e3.model.force_field import ForceField
+from range_e3.options import plain
 from range_e3.report.tables import printable
+
+logger = logging.getLogger(__name__)
+
+
+def data_summary(path: str | Path, options: ReadOptions, verify: bool = False) -> Summary:
+    """Of the file or the shards at `path`. `verify` first compares every shard with its checksum."""
+    if verify:
+        Dataset(path).verify()
+        logger.info("Every shard matches its checksum.")
+    return summarize(open_data(path, options, require_labels=False))
 
 
 def describe_data(summary: Summary) -> str:
+    """A line for each fact."""
     return _lines(
         {
             "structures": f"{summary.structures} ({summary.periodic} periodic)",
@@ -28,14 +41,17 @@ def describe_data(summary: Summary) -> str:
 
 
 def model_facts(model: ForceField) -> dict[str, Any]:
+    """What `range-e3 inspect --json` prints."""
     parameters = sum(weight.numel() for weight in model.parameters())
-    config = model.config.to_json()
-    return {"parameters": parameters, "config": config, "calibration": asdict(model.calibration)}
+    config = plain(model.config.resolved())
+    return {"parameters": parameters, "config": config, "calibration": model.calibration.to_json()}
 
 
 def describe_model(facts: Mapping[str, Any]) -> str:
+    """A line for each option among the `facts` of `model_facts`, and for how its data was read."""
+    reading = {name: value for name, value in facts["calibration"]["reading"].items() if value}
     elements = ", ".join(symbol_of(number) for number in facts["calibration"]["elements"])
-    return _lines({"elements": elements, "parameters": facts["parameters"], **facts["config"]})
+    return _lines({"elements": elements, "parameters": facts["parameters"], **facts["config"], **reading})
 
 
 def _span(bounds: Sequence[float] | None) -> str:

@@ -2,31 +2,13 @@
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
 
-def printable(text: str) -> str:
-    """With line breaks and terminal escapes spelled out."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
-
-
-def text_table(rows: Sequence[Sequence[str]]) -> str:
-    """The first column flush left, the others flush right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
-    )
-
-
-def markdown_table(rows: Sequence[Sequence[str]]) -> str:
-    lines = [[re.sub(r"([\\`*_\[\]<>|&~$!@:])", r"\\\1", printable(cell)) for cell in row] for row in rows]
-    lines.insert(1, ["---", *["---:"] * (len(rows[0]) - 1)])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
+Rows = Sequence[Sequence[str]]
 _LATEX = {letter: "\\" + letter for letter in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -42,20 +24,47 @@ _LATEX = {letter: "\\" + letter for letter in "&%$#_{}"} | {
 }
 
 
-def latex_table(rows: Sequence[Sequence[str]]) -> str:
-    """A tabular that needs no package."""
-    header, *body = (
-        " & ".join(printable(cell).translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows
-    )
-    begin = rf"\begin{{tabular}}{{l{'r' * (len(rows[0]) - 1)}}}"
-    return "\n".join([begin, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+def printable(text: str) -> str:
+    """With line breaks and terminal escapes spelled out."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def text_table(rows: Rows) -> str:
+    """The first column flush left, the others flush right."""
+    return _laid_out(rows, printable, "plain", has_header=False)
+
+
+def markdown_table(rows: Rows) -> str:
+    """The first of the `rows` is the header."""
+    return _laid_out(rows, _markdown_text, "pipe", has_header=True) + "\n"
+
+
+def latex_table(rows: Rows) -> str:
+    """A tabular that needs no package. The first of the `rows` is the header."""
+    return _laid_out(rows, _latex_text, "latex_raw", has_header=True) + "\n"
 
 
 def spreadsheet_text(text: str) -> str:
     """With a leading quote where a spreadsheet would see a formula."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)
+    looks_like_a_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{printable(text)}" if looks_like_a_formula else printable(text)
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """A user's text among the cells must have passed through `spreadsheet_text`."""
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([header, *rows])
+
+
+def _laid_out(rows: Rows, escape: Callable[[str], str], style: str, has_header: bool) -> str:
+    cells = [[escape(cell) for cell in row] for row in rows]
+    alignment = ["left"] + ["right"] * (len(rows[0]) - 1)
+    return tabulate(cells, "firstrow" if has_header else (), style, colalign=alignment, disable_numparse=True)
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$!@:])", r"\\\1", printable(text))
+
+
+def _latex_text(text: str) -> str:
+    return printable(text).translate(str.maketrans(_LATEX))

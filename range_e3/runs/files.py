@@ -1,13 +1,20 @@
-"""Write a file whole or not at all, and keep other processes out of a folder."""
+"""Files that are written whole or not at all."""
 
-import fcntl
+import json
 import os
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from data_lmdb import InputError
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 PARTIAL = ".partial"
+
+
+class DamagedFile(Exception):
+    """It is not what `write_tensors` wrote."""
 
 
 def write_whole(path: str | Path, content: bytes) -> None:
@@ -24,12 +31,24 @@ def write_whole(path: str | Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def claim(log: Path, stack: ExitStack) -> None:
-    """Make a run's log and its folder, and lock the log until `stack` closes."""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    lock = stack.enter_context(log.open("ab"))
-    with suppress(OSError):  # some cluster file systems have no locks
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another process is running in {log.parent}. Choose another --out.") from None
+def write_json(path: Path, values: Any) -> None:
+    """Indented, for people to read too."""
+    write_whole(path, json.dumps(values, indent=2).encode() + b"\n")
+
+
+def write_tensors(path: str | Path, tensors: Mapping[str, Tensor], key: str, header: Mapping[str, Any]) -> None:
+    """A safetensors file, with the `header` as JSON under this metadata `key`."""
+    own_copies = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}  # none may share memory
+    write_whole(path, safetensors.torch.save(own_copies, {key: json.dumps(header)}))
+
+
+def read_tensors(path: Path, key: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and the header that `write_tensors` stored under `key`."""
+    try:
+        with safe_open(path, framework="pt") as file:
+            header = json.loads((file.metadata() or {})[key])
+        tensors = safetensors.torch.load(path.read_bytes())
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise DamagedFile(str(error)) from None
+    # Copied into torch's own memory: the rounding of a matrix product can depend on its operands' alignment.
+    return {name: tensor.clone() for name, tensor in tensors.items()}, header

@@ -1,4 +1,4 @@
-"""The processes of one run under `torchrun`, or this process alone."""
+"""The processes of one run under `torchrun`, or this process alone, and the device of each."""
 
 import os
 import sys
@@ -11,37 +11,41 @@ import torch.distributed as dist
 from torch import Tensor
 
 from data_lmdb import InputError
-from range_e3.model.model_file import usable_device
 
 T = TypeVar("T")
 
 
 class Ranks(NamedTuple):
-    """Every rank must make the same calls in the same order."""
+    """This process is `rank` of `size`. Every rank must make the same calls in the same order."""
 
     rank: int = 0
     size: int = 1
 
     @property
     def leads(self) -> bool:
+        """Whether this is the rank that writes and reports."""
         return self.rank == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
+        """Over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def largest(self, tensor: Tensor) -> Tensor:
+        """Over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor
 
     def from_leader(self, tensor: Tensor) -> Tensor:
+        """The leader's values, in place."""
         if self.size > 1:
             dist.broadcast(tensor, src=0)
         return tensor
 
     def gather(self, value: T) -> list[T]:
+        """Every rank's value, in their order."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -62,6 +66,19 @@ class Ranks(NamedTuple):
 
 
 ALONE = Ranks()
+
+
+def is_first_rank() -> bool:
+    """Also before the ranks have joined, and after."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def usable_device(name: str) -> torch.device:
+    """The torch device of that name, or an `InputError`."""
+    try:
+        return torch.zeros(1, dtype=torch.float64, device=name).device
+    except (RuntimeError, AssertionError, TypeError) as error:  # torch's word for it depends on how it was built
+        raise InputError(f"The device {name!r} cannot be used ({str(error).splitlines()[0]}). Try cpu.") from None
 
 
 @contextmanager

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class Interrupted(RuntimeError):
+    """The signal with this `number` has stopped a run after this `step`, and the run has saved."""
+
     def __init__(self, number: int, step: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name} after step {step}. The same command continues.")
         self.exit_status = 128 + number

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 
 from data_lmdb import collate
 from range_e3.costs import Cost, measure_costs, model_step
-from range_e3.model.model_file import load, usable_device
-from range_e3.runs.ranks import ALONE
+from range_e3.model.model_file import load
+from range_e3.runs.ranks import ALONE, usable_device
 from range_e3.studies.results import VariantResult, mean_and_spread, plus_minus
 from range_e3.training import RunConfig
 from range_e3.training.feed import Feed
@@ -17,7 +17,7 @@ COSTS = {"seconds": "relative time", "bytes": "relative memory"}
 
 def held_out(result: VariantResult, key: str) -> list[float]:
     """Each seed's test error, or its validation error where there is no test set, in meV."""
-    return result.values(("test", key)) or result.values(("valid", key))
+    return result.values("test", key) or result.values("valid", key)
 
 
 def training_costs(results: Collection[VariantResult], recipe: RunConfig) -> dict[str, Cost | None]:
@@ -43,9 +43,9 @@ def quantity(result: VariantResult, key: str, costs: Mapping[str, Cost | None]) 
 
 
 def comparison_rows(results: Collection[VariantResult], costs: Mapping[str, Cost | None]) -> list[list[str]]:
-    split = (
-        "test" if any("test" in summary["errors"] for result in results for summary in result.summaries) else "valid"
-    )
+    """A table of each variant's errors, and of its `costs` against the first variant's."""
+    summaries = [summary for result in results for summary in result.summaries]
+    split = "test" if any("test" in summary["errors"] for summary in summaries) else "valid"
     rows = [["variant", "n", *(f"{split} {title}" for title in ERRORS.values()), *COSTS.values(), "ms", "MB"]]
     for result in results:
         cells = [plus_minus(*mean_and_spread(quantity(result, key, costs))) for key in ERRORS | COSTS]

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import product
 from math import prod
@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 
 from data_lmdb import InputError
 from data_lmdb.errors import located
-from range_e3.cli.parser import Parser, add_run_options, run_config
-from range_e3.model.config import FITTED_OPTIONS
+from range_e3.model.model_file import BEST_MODEL
+from range_e3.report.tables import printable
 from range_e3.training import RunConfig
-from range_e3.training.run_folder import FREE_OPTIONS
+from range_e3.training.config import PATH_OPTIONS
+from range_e3.training.first_model import with_inherited_settings
+from range_e3.training.run_folder import RunFolder
 
 MOST_CELLS = 10_000
+LONGEST_FOLDER_NAME = 60  # letters, before the hash
 Variants = Mapping[str, Mapping[str, Any]]
 """A name, and the options in which it differs from the recipe, such as {"model.masters": 4}."""
 
@@ -30,11 +33,18 @@ class Cell(NamedTuple):
     config: RunConfig
 
     @property
+    def title(self) -> str:
+        """For a message."""
+        return f"{printable(self.variant)}, seed {self.config.seed}"
+
+    @property
     def folder(self) -> Path:
+        """Its run folder."""
         return Path(self.config.out)
 
     @property
     def log(self) -> Path:
+        """Holds what its training has printed."""
         return self.folder.with_suffix(".log")
 
     @property
@@ -43,73 +53,103 @@ class Cell(NamedTuple):
         return self.folder.with_suffix(".failed")
 
     @property
-    def finished(self) -> bool:
-        return (self.folder / "summary.json").is_file()
+    def state(self) -> str:
+        """One of finished, failed and pending."""
+        if RunFolder(self.folder).summary.is_file():
+            return "finished"
+        return "failed" if self.failure.exists() else "pending"
 
 
 def grid_variants(variants: Variants, grid: Mapping[str, Sequence[Any]]) -> Variants:
-    """Each named variant with each combination of the grid's values."""
-    _limit(max(len(variants), 1) * prod(map(len, grid.values())))
+    """Each of the named `variants` with each combination of the `grid`'s values."""
+    named = variants or {"": {}}
+    _limit(len(named) * prod(map(len, grid.values())))
     result = {}
-    for (name, options), *values in product(variants.items() or [("", {})], *grid.values()):
+    for (name, options), *values in product(named.items(), *grid.values()):
         chosen = dict(zip(grid, values, strict=True))
-        if both := sorted(chosen.keys() & options.keys()):
+        both = sorted(chosen.keys() & options.keys())
+        if both:
             raise InputError(f"{both[0]} is set both by the grid and by the variant {name!r}. Keep one.")
         settings = [f"{key.partition('.')[2]}={value}" for key, value in chosen.items()]
-        result[", ".join(filter(None, [name, *settings])) or "recipe"] = {**options, **chosen}
+        title = ", ".join(filter(None, [name, *settings]))
+        result[title or "recipe"] = {**options, **chosen}
     if not result:
         raise InputError("An option of the grid has no values. Give at least one, or remove it.")
     return result
 
 
 def plan(recipe: RunConfig, variants: Variants, seeds: Sequence[int]) -> list[Cell]:
-    """Seed by seed, so that a study that is cut short has every variant.
+    """The `recipe` with each of the `variants`, seed by seed, so that a study that is cut short has every variant.
 
-    A cell's folder is named after its options and the content of its data, so an old result never passes for a new one.
+    A cell's folder is named after its options, defaults included, and the content of its data. So an old result never
+    passes for a new one.
     """
+    if recipe.seed:
+        raise InputError(f"A study has several seeds, so seed would be ignored. Give --seeds [{recipe.seed}].")
     if not seeds or len(set(seeds)) < len(seeds):
         raise InputError(f"seeds is {list(seeds)}, but must hold at least one seed, and none twice.")
     _limit(len(variants) * len(seeds))
-    parser = Parser(prog="range-e3 train")
-    add_run_options(parser)
 
-    @cache
-    def content(path: str) -> str:
-        inside = [file for name in ("manifest.json", "model.safetensors") if (file := Path(path, name)).is_file()]
-        with (inside[0] if inside else Path(path)).open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-
+    digest_of_file = cache(_file_digest)
     configs, folders = {}, {}
+    first_with_identity: dict[str, str] = {}
     for name, changes in variants.items():
-        options = asdict(recipe)
         with located(f"The variant {name!r}"):
-            for key, value in changes.items():
-                section, _, option = key.partition(".")
-                if section not in ("data", "model", "train") or option not in options[section]:
-                    raise InputError(f"{key} is not an option. Write data.NAME, model.NAME or train.NAME.")
-                options[section][option] = value
-            configs[name] = run_config(parser.parse_object(options))
-        # Every value counts, the defaults too: a result from before a default changed is another result.
-        identity = {
-            "data": asdict(configs[name].data),
-            "model": configs[name].model.resolved(**dict.fromkeys(FITTED_OPTIONS)),
-            "train": asdict(configs[name].train),
-        }
-        paths = [("data", option) for option in FREE_OPTIONS["data"]] + [("train", "warm_start")]
-        for section, option in paths:
-            if path := identity[section].get(option):
-                identity[section][option] = content(path)
-        for option in FREE_OPTIONS["train"]:
-            identity["train"].pop(option, None)
-        digest = hashlib.sha256(json.dumps([name, identity], sort_keys=True).encode()).hexdigest()[:8]
-        folders[name] = Path(
-            recipe.out, f"{re.sub(r'[^A-Za-z0-9_]+', '-', name).strip('-')[:60] or 'variant'}-{digest}"
-        )
+            configs[name] = _changed(recipe, changes)
+            identity = _identity(configs[name], digest_of_file)
+        twin = first_with_identity.setdefault(identity, name)
+        _refuse_idle_difference({twin: configs[twin], name: configs[name]})
+        folders[name] = Path(recipe.out, _folder_name(name, identity))
     return [
         Cell(name, replace(config, seed=seed, out=str(folders[name] / f"seed-{seed}")))
         for seed in seeds
         for name, config in configs.items()
     ]
+
+
+def _changed(recipe: RunConfig, changes: Mapping[str, Any]) -> RunConfig:
+    options = recipe.to_options()
+    for key, value in changes.items():
+        section, _, name = key.partition(".")
+        if section not in ("data", "model", "train"):
+            raise InputError(f"{key} is not an option. Write data.NAME, model.NAME or train.NAME.")
+        options[section][name] = value
+    return with_inherited_settings(RunConfig.from_options(**options))
+
+
+def _identity(config: RunConfig, digest_of_file: Callable[[str], str]) -> str:
+    paths = {f"data.{name}": getattr(config.data, name) for name in PATH_OPTIONS}
+    paths["train.warm_start"] = config.train.warm_start
+    contents = {name: digest_of_file(path) for name, path in paths.items() if path}
+    return json.dumps(config.identity() | contents, sort_keys=True)
+
+
+def _refuse_idle_difference(same_runs: Mapping[str, RunConfig]) -> None:
+    """Variants that come to the same run would pass for evidence that an option does not matter."""
+    unused: set[str] = set()
+    for config in same_runs.values():
+        unused.update(config.model_config().unused(), config.loss_config().unused())
+    for option in sorted(unused):
+        values = [(config.model | config.loss).get(option) for config in same_runs.values()]
+        if values[0] != values[-1]:
+            raise InputError(
+                f"The variants {' and '.join(map(repr, same_runs))} would train the same model, since it makes no use "
+                f"of {option}. Vary that option only in variants that use it."
+            )
+
+
+def _folder_name(variant: str, identity: str) -> str:
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", variant).strip("-")[:LONGEST_FOLDER_NAME]
+    digest = hashlib.sha256(json.dumps([variant, identity]).encode()).hexdigest()
+    return f"{readable or 'variant'}-{digest[:8]}"
+
+
+def _file_digest(path: str) -> str:
+    """Shards count by their manifest, and a run folder by its model."""
+    candidates = (Path(path, "manifest.json"), Path(path, BEST_MODEL))
+    file = next((candidate for candidate in candidates if candidate.is_file()), Path(path))
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _limit(cells: int) -> None:

@@ -2,38 +2,49 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
-from range_e3.model.build import build_model
+from range_e3.model.build import assemble
+from range_e3.model.calibration import Calibration
 from range_e3.model.config import ModelConfig
 from range_e3.studies.grid import Variants
 from range_e3.studies.methods import METHODS
+from range_e3.training import RunConfig
+from range_e3.training.first_model import with_inherited_settings
 
+WIDEST = 4096  # master channels
+INVARIANT = {"long_range": "range", "range_variant": "smooth", "master_degree": 0}
 KINDS: dict[str, dict[str, Any]] = {
     "local": METHODS["local"],
-    "paper": METHODS["range-paper"],
-    "invariant": {},
-    "invariant-wide": {},  # the control: as many parameters as degree 2
-    "degree-1": {"master_degree": 1},
-    "degree-2": {"master_degree": 2},
+    "paper": INVARIANT | METHODS["range-paper"],
+    "invariant": INVARIANT,
+    "invariant-wide": INVARIANT,  # the control: as many parameters as degree 2
+    "degree-1": INVARIANT | {"master_degree": 1},
+    "degree-2": INVARIANT | {"master_degree": 2},
 }
 
 
-def master_variants(recipe: ModelConfig, names: Sequence[str] = tuple(KINDS)) -> Variants:
-    invariant = {"long_range": "range", "range_variant": "smooth", "master_degree": 0}
-    variants = {name: invariant | KINDS[name] for name in names}
-    if "invariant-wide" in variants:
-        variants["invariant-wide"]["master_channels"] = _matching_width(asdict(recipe) | invariant)
-    return {name: {f"model.{key}": value for key, value in options.items()} for name, options in variants.items()}
+def master_variants(recipe: RunConfig, names: Sequence[str] = tuple(KINDS)) -> Variants:
+    """The variants of the `recipe` with these `names`, which are keys of `KINDS`."""
+    variants = {}
+    for name in names:
+        options = KINDS[name]
+        if name == "invariant-wide":
+            options = options | {"master_channels": _matching_width(with_inherited_settings(recipe).model | options)}
+        variants[name] = {f"model.{option}": value for option, value in options.items()}
+    return variants
 
 
 def _matching_width(options: dict[str, Any]) -> int:
     """The fewest master channels that give invariant masters at least the parameters of degree-2 masters."""
+    hydrogen = Calibration(elements=[1], reference_energies=[0.0])
 
     def parameters(**changes: Any) -> int:
-        return sum(weight.numel() for weight in build_model([1], **options | changes).long_range.parameters())
+        model = assemble(ModelConfig(options, **changes), hydrogen, "float32")
+        return sum(weight.numel() for weight in model.long_range.parameters())
 
-    widths = range(options["master_channels"], 4097, options["heads"])
-    target, last = parameters(master_degree=2), len(widths) - 1
-    return widths[bisect_left(widths, target, hi=last, key=lambda width: parameters(master_channels=width))]
+    invariant = ModelConfig(options)
+    widths = range(invariant.master_channels, WIDEST + 1, invariant.heads)
+    target = parameters(master_degree=2)
+    first_enough = bisect_left(widths, target, hi=len(widths) - 1, key=lambda width: parameters(master_channels=width))
+    return widths[first_enough]

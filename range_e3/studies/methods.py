@@ -1,10 +1,8 @@
 """The long-range methods that the paper's studies set side by side."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from range_e3.cli.parser import Parser
-from range_e3.model.config import PAPER_BLOCK
+from range_e3.long_range.masters.options import PAPER_BLOCK
 
 # A recipe may switch the size gate off for every method, where the atom count would give the answer away.
 _AS_PUBLISHED = {name: None for name in PAPER_BLOCK if name != "size_gate"}
@@ -19,10 +17,6 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_methods(parser: Parser, default: Sequence[str]) -> None:
-    parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(default), help="which to train")
-
-
 def method_options(method: str, **more: Any) -> dict[str, Any]:
-    """A variant: the method, and further model options."""
+    """A variant: one of `METHODS`, with `more` model options."""
     return {f"model.{name}": value for name, value in (METHODS[method] | more).items()}

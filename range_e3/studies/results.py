@@ -5,32 +5,48 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from data_lmdb import InputError
+from range_e3.evaluation.table import Metric, all_metrics, headline_metrics
 from range_e3.report.plots import new_figure
 from range_e3.report.tables import latex_table, markdown_table, printable, spreadsheet_text, text_table, write_csv
 from range_e3.studies.grid import Cell
 
-SHOWN = {"energy_rmse_per_atom": "energy RMSE (meV/atom)", "forces_rmse": "force RMSE (meV/Å)"}
-SHOWN |= {"stress_rmse": "stress RMSE (meV/Å³)"}
-Metric = tuple[str, str]  # a split and a key of its errors
+
+class Column(NamedTuple):
+    """One metric on one set."""
+
+    split: str
+    metric: Metric
+
+    @property
+    def title(self) -> str:
+        """Such as "test force RMSE (meV/Å)"."""
+        return f"{self.split} {self.metric.title} ({self.metric.unit})"
 
 
 @dataclass
 class VariantResult:
+    """The seeds of one variant: the summary and the folder of each finished one, and the numbers of the others."""
+
     name: str
     summaries: list[dict[str, Any]] = field(default_factory=list)
     runs: list[Path] = field(default_factory=list)
     failed: list[int] = field(default_factory=list)
     pending: list[int] = field(default_factory=list)
 
-    def values(self, metric: Metric) -> list[float]:
-        """One for each finished seed, in meV."""
-        found = (summary["errors"].get(metric[0], {}).get(metric[1]) for summary in self.summaries)
+    def values(self, split: str, key: str) -> list[float]:
+        """The error `key` on the set `split` for each finished seed, in thousandths of its unit."""
+        found = (summary["errors"].get(split, {}).get(key) for summary in self.summaries)
         return [1000 * value for value in found if value is not None]
 
+    def column(self, column: Column) -> list[float]:
+        """As `values`."""
+        return self.values(column.split, column.metric.key)
+
     def facts(self) -> dict[str, str]:
+        """The cells of its row that are not errors, by title."""
         steps = [summary["seconds_per_step"] for summary in self.summaries]
         return {
             "n": str(len(self.summaries)),
@@ -43,18 +59,23 @@ class VariantResult:
 
 def mean_and_spread(values: Sequence[float]) -> tuple[float | None, float | None]:
     """The spread is the sample standard deviation, which one seed does not have."""
-    return statistics.fmean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+    mean = statistics.fmean(values) if values else None
+    spread = statistics.stdev(values) if len(values) > 1 else None
+    return mean, spread
 
 
 def collect(cells: Sequence[Cell]) -> list[VariantResult]:
+    """What the `cells` have come to so far, by variant."""
     results = {cell.variant: VariantResult(cell.variant) for cell in cells}
     for cell in cells:
         result = results[cell.variant]
-        if cell.finished:
+        if cell.state == "finished":
             result.runs.append(cell.folder)
             result.summaries.append(json.loads((cell.folder / "summary.json").read_text(encoding="utf-8")))
+        elif cell.state == "failed":
+            result.failed.append(cell.config.seed)
         else:
-            (result.failed if cell.failure.exists() else result.pending).append(cell.config.seed)
+            result.pending.append(cell.config.seed)
     return list(results.values())
 
 
@@ -71,29 +92,24 @@ def find_models(paths: Sequence[str]) -> dict[str, list[Path]]:
 
 
 def write_results(results: Sequence[VariantResult], folder: Path) -> str:
-    """Writes results.md, .tex, .csv and .png, and returns the table as text."""
-
-    def available(splits: Sequence[str], keys: Sequence[str]) -> list[Metric]:
-        return [(split, key) for split in splits for key in keys if any(r.values((split, key)) for r in results)]
-
-    shown = available(["valid", "test"], list(SHOWN))
+    """Writes results.md, .tex, .csv and .png into `folder`, and returns the table as text."""
+    shown = _filled_columns(results, ["valid", "test"], headline_metrics())
     facts = [name for name in results[0].facts() if any(result.facts()[name] for result in results)]
-    rows = [["variant", *(f"{split} {SHOWN[key]}" for split, key in shown), *facts]]
+    rows = [["variant", *(column.title for column in shown), *facts]]
     for result in results:
-        errors = [plus_minus(*mean_and_spread(result.values(metric))) for metric in shown]
+        errors = [plus_minus(*mean_and_spread(result.column(column))) for column in shown]
         rows.append([result.name, *errors, *(result.facts()[name] for name in facts)])
 
     table = write_table(rows, folder / "results")
-    kinds = ["energy_{}", "energy_{}_per_atom", "forces_{}", "stress_{}"]
-    every = available(["train", "valid", "test"], [kind.format(norm) for kind in kinds for norm in ("mae", "rmse")])
-    _write_csv(results, every, folder / "results.csv")
+    _write_csv(results, _filled_columns(results, ["train", "valid", "test"], all_metrics()), folder / "results.csv")
     if shown:
-        _plot(results, [metric for metric in shown if metric[0] == shown[-1][0]], folder / "results.png")
+        last_split = shown[-1].split
+        _plot(results, [column for column in shown if column.split == last_split], folder / "results.png")
     return table
 
 
 def write_table(rows: Sequence[Sequence[str]], stem: Path) -> str:
-    """Writes it as .md and .tex, and returns it as text."""
+    """Writes the `rows` to `stem`.md and .tex, and returns them as text."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     stem.with_suffix(".md").write_text(markdown_table(rows), encoding="utf-8")
     stem.with_suffix(".tex").write_text(latex_table(rows), encoding="utf-8")
@@ -101,30 +117,44 @@ def write_table(rows: Sequence[Sequence[str]], stem: Path) -> str:
 
 
 def plus_minus(mean: float | None, spread: float | None) -> str:
+    """Such as "12.3 ± 0.4", with about three digits of the mean."""
     if mean is None:
         return "-"
-    decimals = 1 if mean >= 10 else 2 if mean >= 1 else 3
-    return f"{mean:.{decimals}f}" + ("" if spread is None else f" ± {spread:.{decimals}f}")
+    decimals = 3
+    if mean >= 1:
+        decimals = 1 if mean >= 10 else 2
+    text = f"{mean:.{decimals}f}"
+    return text if spread is None else f"{text} ± {spread:.{decimals}f}"
 
 
-def _write_csv(results: Sequence[VariantResult], metrics: Sequence[Metric], path: Path) -> None:
-    names, rows = [f"{split}_{key}_{part}_meV" for split, key in metrics for part in ("mean", "spread")], []
+def _filled_columns(results: Sequence[VariantResult], splits: Sequence[str], metrics: Sequence[Metric]) -> list[Column]:
+    columns = [Column(split, metric) for split in splits for metric in metrics]
+    return [column for column in columns if any(result.column(column) for result in results)]
+
+
+def _write_csv(results: Sequence[VariantResult], columns: Sequence[Column], path: Path) -> None:
+    header = ["variant", *(name.replace(" ", "_") for name in results[0].facts())]
+    for split, metric in columns:
+        unit = "meV" if metric.unit.startswith("meV") else metric.unit.replace(" ", "")
+        header += [f"{split}_{metric.key}_mean_{unit}", f"{split}_{metric.key}_spread_{unit}"]
+    rows = []
     for result in results:
-        numbers = [number for metric in metrics for number in mean_and_spread(result.values(metric))]
+        numbers = [number for column in columns for number in mean_and_spread(result.column(column))]
         rows.append([spreadsheet_text(result.name), *result.facts().values(), *numbers])
-    write_csv(path, ["variant", *(name.replace(" ", "_") for name in results[0].facts()), *names], rows)
+    write_csv(path, header, rows)
 
 
-def _plot(results: Sequence[VariantResult], metrics: Sequence[Metric], path: Path) -> None:
+def _plot(results: Sequence[VariantResult], columns: Sequence[Column], path: Path) -> None:
     """A bar for the mean and a dot for each seed."""
     names = [printable(result.name)[:70] + (" (failed seeds)" if result.failed else "") for result in results]
-    width = 3.4 + 0.08 * max(map(len, names)) / len(metrics)
-    figure, axes = new_figure(len(metrics), width, height=min(1.0 + 0.35 * len(results), 100))
-    for axis, metric in zip(axes, metrics, strict=True):
+    width = 3.4 + 0.08 * max(map(len, names)) / len(columns)  # inches, with room for the names
+    figure, panels = new_figure(len(columns), width, height=min(1.0 + 0.35 * len(results), 100))
+    for panel, column in zip(panels, columns, strict=True):
         for row, result in enumerate(results):
-            if values := result.values(metric):
-                axis.barh(row, statistics.fmean(values), color="#9ecae1")
-                axis.plot(values, [row] * len(values), "k.")
-        axis.set_yticks(range(len(results)), names if axis is axes[0] else [""] * len(names), parse_math=False)
-        axis.set(xlabel=f"{metric[0]} {SHOWN[metric[1]]}", ylim=(len(results) - 0.5, -0.5))
+            values = result.column(column)
+            if values:
+                panel.barh(row, statistics.fmean(values), color="#9ecae1")
+                panel.plot(values, [row] * len(values), "k.")
+        panel.set_yticks(range(len(results)), names if panel is panels[0] else [""] * len(names), parse_math=False)
+        panel.set(xlabel=column.title, ylim=(len(results) - 0.5, -0.5))
     figure.savefig(path)

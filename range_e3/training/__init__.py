@@ -1,8 +1,17 @@
 """Fit a force field to labelled structures."""
 
-from range_e3.runs.signals import Interrupted
 from range_e3.training.config import DataConfig, RunConfig, TrainConfig
-from range_e3.training.run import train
+from range_e3.training.run import run_training, train
+from range_e3.training.terms import LossTerm, register_loss
 from range_e3.training.trainer import TrainingDiverged
 
-__all__ = ["DataConfig", "RunConfig", "TrainConfig", "TrainingDiverged", "Interrupted", "train"]
+__all__ = [
+    "DataConfig",
+    "LossTerm",
+    "RunConfig",
+    "TrainConfig",
+    "TrainingDiverged",
+    "register_loss",
+    "run_training",
+    "train",
+]

@@ -22,14 +22,15 @@ def block_activity(model: ForceField, data: Sequence[Structure]) -> dict[str, di
     themselves. A constant update tells the atoms nothing, so it counts as none. "master_shares" is the mean of λ β for
     each master.
     """
-    if model.config.long_range == "none":
+    if model.is_local:
         return {}
     count = int(np.clip(SAMPLE_ATOMS / sizes_of(data).mean(), 1, len(data)))
     batch = collate([data[int(index)] for index in np.linspace(0, len(data) - 1, count)]).to(model.device)
+    followed = model.config.resolved().get("range_layers", range(model.backbone.num_layers))
     updates: dict[str, float] = {}
 
     def watch(layer: int, before: Features, after: Features) -> None:
-        if layer in (model.config.range_layers or ()):
+        if layer in followed:
             updates[str(layer)] = _spread(after[SCALAR] - before[SCALAR]) / (_spread(before[SCALAR]) or 1.0)
 
     if not isinstance(model.long_range, Range):

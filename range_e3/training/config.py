@@ -1,11 +1,22 @@
 """A run's options. Each is a flag of `range-e3 train` and a key of its config file."""
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from math import inf
-from typing import Literal
+from typing import Annotated, Any, Literal
 
+import yaml
+
+from backbones import Within
 from data_lmdb import InputError, ReadOptions
-from range_e3.model.config import ModelConfig, require_range
+from range_e3.model.config import ModelConfig
+from range_e3.options import check_fields, options_in, pick_options, plain, refuse_unknown
+from range_e3.training.loss import LossConfig, every_loss_option
+
+# These change how a run is carried out, but not what it computes.
+EXECUTION_OPTIONS = ("device", "workers", "fused", "checkpoint_minutes", "tensorboard")
+# These name files, which count by their content.
+PATH_OPTIONS = ("train", "valid", "test", "isolated_atoms", "train_indices", "valid_indices", "test_indices")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,44 +50,36 @@ class DataConfig(ReadOptions):
     isolated_atoms: str | None = None
     """A file of single atoms. The model then gives exactly these energies for an atom alone."""
 
-    @property
-    def read_options(self) -> ReadOptions:
-        return ReadOptions(**{option.name: getattr(self, option.name) for option in fields(ReadOptions)})
+    def __post_init__(self) -> None:
+        check_fields(self)
+        super().__post_init__()
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """The optimisation."""
+    """The optimisation. The weights of the loss are `--train.` flags too, and belong to `LossConfig`."""
 
-    epochs: int = 100
+    epochs: Annotated[int, Within(1, inf)] = 100
     """Passes over the training data. The schedule spans them."""
-    batch_size: int | None = None
+    batch_size: Annotated[int | None, Within(1, inf)] = None
     """Most structures in a batch, over all ranks (default: 8, unless batch_atoms is given)."""
-    batch_atoms: int | None = None
+    batch_atoms: Annotated[int | None, Within(1, inf)] = None
     """Most atoms in a batch, over all ranks. A larger structure goes alone."""
-    accumulate: int = 1
+    accumulate: Annotated[int, Within(1, inf)] = 1
     """Batches in a step. They pass through the model one by one, and count as one."""
     optimizer: Literal["soap", "adam"] = "soap"
     """SOAP is Adam in the eigenbasis of each weight matrix's gradients."""
-    learning_rate: float = 0.02
+    learning_rate: Annotated[float, Within(1e-12, inf)] = 0.02
     """Peak of the schedule."""
-    warmup: float = 0.03
+    warmup: Annotated[float, Within(0, 1)] = 0.03
     """Share of the steps in which the learning rate rises. It then falls linearly to zero."""
-    weight_decay: float = 0.0
+    weight_decay: Annotated[float, Within(0, inf)] = 0.0
     """Decoupled decay of the weight matrices."""
-    energy_weight: float = 10.0
-    """Of the mean squared error in energy per atom (eV)."""
-    forces_weight: float = 1.0
-    """Of the mean squared error in a force component (eV/Å)."""
-    stress_weight: float = 100.0
-    """Of the mean squared error in a stress component (eV/Å³), where the data has stress."""
-    gate_penalty: float = 1e-4
-    """Weight of the size gate's L1 penalty."""
-    clip: float = 1.0
+    clip: Annotated[float, Within(1e-12, inf)] = 1.0
     """Largest norm of a step's gradient."""
-    average_decay: float = 0.99
+    average_decay: Annotated[float, Within(0, 0.999999)] = 0.99
     """Decay of the running average of the weights, which is what gets validated and saved; 0 for no average."""
-    patience: int | None = 50
+    patience: Annotated[int | None, Within(1, inf)] = 50
     """Stop after this many epochs without a better validation loss; null never stops early."""
     warm_start: str | None = None
     """Go on from this model file. A local model gets the masters of the model options, which begin as the identity."""
@@ -84,39 +87,102 @@ class TrainConfig:
     """With warm_start, train the masters only."""
     device: str = "cpu"
     """A torch device, such as cuda."""
-    dtype: Literal["float32", "float64"] = "float32"
-    """Of the network. Total energies are float64 either way."""
+    dtype: Literal["float32", "float64"] | None = None
+    """Of the network (default: float32, or that of the warm start). Total energies are float64 either way."""
     fused: bool = True
     """Use the generated CPU kernels."""
-    workers: int = 0
+    workers: Annotated[int, Within(0, 256)] = 0
     """Processes of each rank that read batches and find neighbours ahead of time; worth it with a GPU."""
-    checkpoint_minutes: float = 10.0
+    checkpoint_minutes: Annotated[float, Within(0, inf)] = 10.0
     """Save the state this often, besides after each epoch and on SIGTERM or Ctrl-C."""
     tensorboard: bool = False
     """Also log to OUT/tensorboard."""
 
     def __post_init__(self) -> None:
+        check_fields(self)
         if self.freeze_backbone and not self.warm_start:
             raise InputError("freeze_backbone would freeze random weights. Give a trained model as train.warm_start.")
-        require_range(self, epochs=(1, inf), batch_size=(1, inf), patience=(1, inf), learning_rate=(1e-12, inf))
-        require_range(self, batch_atoms=(1, inf), accumulate=(1, inf), workers=(0, 256), checkpoint_minutes=(0, inf))
-        require_range(self, warmup=(0, 1), average_decay=(0, 0.999999), clip=(1e-12, inf), weight_decay=(0, inf))
-        require_range(
-            self, energy_weight=(0, inf), forces_weight=(0, inf), stress_weight=(0, inf), gate_penalty=(0, inf)
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
+    """All options of a run. `from_options` makes one from the sections of a config file."""
+
     data: DataConfig
     out: str
     """The run's folder: a new one, or that of the same run, which then continues."""
-    model: ModelConfig = field(default_factory=ModelConfig)
+    model: dict[str, Any] = field(default_factory=dict)
+    """The model options that are given. A warm start may supply others."""
     train: TrainConfig = field(default_factory=TrainConfig)
-    seed: int = 0
+    loss: dict[str, Any] = field(default_factory=dict)
+    """The loss options that are given."""
+    seed: Annotated[int, Within(0, 2**32 - 1)] = 0
     """Of the first weights and the order of the batches."""
 
     def __post_init__(self) -> None:
-        require_range(self, seed=(0, 2**32 - 1))
+        check_fields(self)
         if not self.out:
             raise InputError("out is empty. Name a new folder for the run.")
+
+    @classmethod
+    def from_options(
+        cls,
+        data: Mapping[str, Any],
+        out: Any,
+        model: Mapping[str, Any] | None = None,
+        train: Mapping[str, Any] | None = None,
+        seed: int = 0,
+    ) -> "RunConfig":
+        """`data`, `model` and `train` hold the options of those names, the loss's among `train`."""
+        train = train or {}
+        refuse_unknown(data, options_in(DataConfig), section="data")
+        refuse_unknown(train, options_in(TrainConfig) | every_loss_option(), section="train")
+        return cls(
+            data=pick_options(DataConfig, data),
+            out=out,
+            model=dict(model or {}),
+            train=pick_options(TrainConfig, train),
+            loss={name: value for name, value in train.items() if name not in options_in(TrainConfig)},
+            seed=seed,
+        )
+
+    def to_options(self) -> dict[str, Any]:
+        """The arguments of `from_options`."""
+        train = asdict(self.train) | self.loss
+        return {
+            "data": asdict(self.data),
+            "out": self.out,
+            "model": dict(self.model),
+            "train": train,
+            "seed": self.seed,
+        }
+
+    def to_yaml(self) -> str:
+        """A config file that repeats this run. It states the defaults too, since a later release may have others."""
+        return yaml.safe_dump(
+            plain(self._spelled_out(self.model_config().stated())), sort_keys=False, allow_unicode=True
+        )
+
+    def identity(self) -> dict[str, Any]:
+        """As `identity_of`. An open option and the value that it stands for are the same."""
+        return identity_of(self._spelled_out(self.model_config().effective()))
+
+    def model_config(self) -> ModelConfig:
+        """Checks the model's options."""
+        return ModelConfig(self.model)
+
+    def loss_config(self) -> LossConfig:
+        """Checks the loss's options."""
+        return LossConfig(self.loss)
+
+    def _spelled_out(self, model: Mapping[str, Any]) -> dict[str, Any]:
+        return self.to_options() | {"model": model, "train": asdict(self.train) | self.loss_config().resolved()}
+
+
+def identity_of(sections: Mapping[str, Any]) -> dict[str, Any]:
+    """What a config file's `sections` decide of a run's result, under names like train.epochs. Paths are left out."""
+    left_out = {"data": PATH_OPTIONS, "model": (), "train": EXECUTION_OPTIONS}
+    identity = {"seed": sections["seed"]}
+    for section, names in left_out.items():
+        identity |= {f"{section}.{name}": value for name, value in sections[section].items() if name not in names}
+    return plain(identity)

@@ -16,29 +16,47 @@ DEFAULT_BATCH_SIZE = 8
 
 
 class Feed:
+    """The batches of `data` for the run with this `config`, as one of its `ranks` sees them."""
+
     def __init__(self, data: Sequence[Structure], config: RunConfig, ranks: Ranks) -> None:
-        self.data, self.seed, self.settings, self.ranks = data, config.seed, config.train, ranks
+        self.data = data
+        self.seed = config.seed
+        self.settings = config.train
+        self.ranks = ranks
         self.sizes = sizes_of(data)
 
     def plan(self, epoch: int) -> Sequence[np.ndarray]:
-        """The batches of an epoch, shuffled across all shards, before they are shared among ranks."""
-        size, atoms = self.settings.batch_size, self.settings.batch_atoms
+        """The batches of an `epoch`, shuffled across all shards, before they are shared among ranks."""
+        structures, atoms = self.settings.batch_size, self.settings.batch_atoms
+        if structures is None and atoms is None:
+            structures = DEFAULT_BATCH_SIZE
         order = np.random.default_rng([self.seed, epoch]).permutation(len(self.sizes))
-        return plan_batches(self.sizes, order, size or (None if atoms else DEFAULT_BATCH_SIZE), atoms)
+        return plan_batches(self.sizes, order, structures, atoms)
 
     def steps(self, epoch: int) -> int:
+        """In that `epoch`, counted from 1."""
         return math.ceil(len(self.plan(epoch)) / self.settings.accumulate)
 
     def total_steps(self) -> int:
+        """Of the whole run. With a budget of atoms, each epoch's order gives another number."""
         epochs = self.settings.epochs
-        return sum(map(self.steps, range(1, epochs + 1))) if self.settings.batch_atoms else epochs * self.steps(1)
+        if self.settings.batch_atoms is None:
+            return epochs * self.steps(1)
+        return sum(self.steps(epoch) for epoch in range(1, epochs + 1))
 
     def load(self, epoch: int, first_step: int, model: ForceField) -> Generator[list[Batch], None, None]:
-        """This rank's batches, step by step. Every rank takes every step, even where its share is empty."""
-        (rank, size), accumulate = self.ranks, self.settings.accumulate
+        """This rank's batches, step by step, with the pairs that `model` needs.
+
+        Every rank takes every step of the `epoch` from `first_step` on, even where its share is empty.
+        """
+        rank, ranks = self.ranks
+        accumulate = self.settings.accumulate
         plan = self.plan(epoch)[first_step * accumulate :]
-        shares = (indices[rank::size] for indices in plan if len(indices) > rank)
-        cutoff, workers, grouping = model.config.cutoff, self.settings.workers, model.long_range.grouping
-        with closing(load_batches(self.data, shares, cutoff, workers, model.device, **grouping)) as batches:
+        shares = (indices[rank::ranks] for indices in plan if len(indices) > rank)
+        workers, grouping = self.settings.workers, model.long_range.grouping
+        with closing(
+            load_batches(self.data, shares, model.config.cutoff, workers, model.device, **grouping)
+        ) as batches:
             for start in range(0, len(plan), accumulate):
-                yield list(islice(batches, sum(len(indices) > rank for indices in plan[start : start + accumulate])))
+                with_a_share = [indices for indices in plan[start : start + accumulate] if len(indices) > rank]
+                yield list(islice(batches, len(with_a_share)))

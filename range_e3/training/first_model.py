@@ -1,103 +1,138 @@
 """The model that a run begins with, checked against the run's data."""
 
 import logging
+import warnings
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from math import inf
+from typing import Any
 
-import numpy as np
 import torch
 
 from backbones.kernels import set_fused
-from data_lmdb import InputError, Structure, Summary, check_neighbours, collate, sizes_of
+from data_lmdb import LABELS, InputError, Structure, Summary, check_neighbours, collate, sizes_of
 from data_lmdb.errors import located
 from range_e3.long_range import Range
 from range_e3.long_range.domain import DomainSurvey
-from range_e3.long_range.p3m.mesh import covering_mesh
 from range_e3.model.build import assemble
-from range_e3.model.calibration import Survey, calibrate
-from range_e3.model.config import ModelConfig
 from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import load
-from range_e3.model.warm_start import continue_from
+from range_e3.model.warm_start import continue_from, with_inherited_options
+from range_e3.options import UnusedOptionWarning, without_none
 from range_e3.training.config import RunConfig
+from range_e3.training.loss import LossConfig
 from range_e3.training.splits import Splits
+from range_e3.training.survey import Survey, calibrate
 
 logger = logging.getLogger(__name__)
 
-MESH_SAMPLE = 1000  # structures
+
+def with_inherited_settings(config: RunConfig, stored: Mapping[str, Any] | None = None) -> RunConfig:
+    """With its dtype, and with the model options that a warm start takes from the trained model.
+
+    A run that continues has them among its `stored` options, and no longer needs that model's file.
+    """
+    model, dtype = config.model, "float32"
+    if config.train.warm_start and stored:
+        model, dtype = stored["model"] | without_none(model), stored["train"]["dtype"]
+    elif config.train.warm_start:
+        trained = load(config.train.warm_start)
+        model, dtype = with_inherited_options(trained, model), trained.dtype_name
+    return replace(config, model=model, train=replace(config.train, dtype=config.train.dtype or dtype))  # type: ignore[arg-type]
 
 
 def first_model(config: RunConfig, splits: Splits) -> ForceField:
-    settings, data, options = config.train, config.data, config.model
-    if settings.warm_start:
-        model = _warm_model(settings.warm_start, config, splits)
+    """A new model that is fitted to `splits.train`, or the warm start. `config` has its inherited settings."""
+    summaries = {}
+    if config.train.warm_start:
+        model = _warm_model(config.train.warm_start, config, splits)
     else:
+        model, summaries["train"] = _new_model(config, splits)
+    model.calibration = replace(model.calibration, reading=splits.reading)
+    set_fused(model, config.train.fused)
+    model = model.to(getattr(torch, str(config.train.dtype)))
 
-        def check(index: int, structure: Structure) -> None:
-            with located(f"{data.train}, structure {splits.train.indices[index]}"):
-                check_neighbours(structure, options.cutoff)
-
-        survey = Survey(splits.train, options.cutoff, check)
-        _require_labels("train", survey.summary, config)
-        calibration = calibrate(survey, options.charge_input, options.spin_input, splits.isolated_energies)
-        model = assemble(_with_mesh(options, splits), calibration, settings.dtype, config.seed)
-    reading = {name: getattr(data, name) for name in ("ignore_cell", "relative_to", "energy_unit", "length_unit")}
-    model.calibration = replace(model.calibration, **reading)
-
-    # A new model fits its own training data, unless its block follows principal axes or a mesh.
-    suits_its_data = not settings.warm_start and model.config.long_range not in ("ewald", "p3m")
-    for name, subset in splits.sets()[1 if suits_its_data else 0 :]:
-        summary = Summary()
+    # New masters, or no block, suit their own training data. Other blocks may refuse some of it.
+    trusts_its_data = not config.train.warm_start and (model.is_local or isinstance(model.long_range, Range))
+    for name, subset in splits.sets():
+        if name == "train" and trusts_its_data:
+            continue
+        summaries[name] = Summary()
+        path = getattr(config.data, name) or config.data.train
         for index, structure in zip(subset.indices, subset, strict=True):
-            model.check(structure, f"{getattr(data, name) or data.train}, structure {index} (in the {name} set)")
-            summary.add(structure)
-        if name != "test":
-            _require_labels(name, summary, config)
-    if model.long_range.reach < inf:
-        logger.info("Fragments share their masters up to a gap of %g Å.", model.long_range.reach)
-    domain, block = model.calibration.domain, model.long_range
-    if isinstance(block, Range) and block.reach < inf and block.uses_placement and domain and domain.endless_fragments:
-        logger.warning(
-            "The masters encode positions, and the data has wires, slabs or bulk. The energy will jump if a fragment "
-            "joins its own image while another is linked to it. A new model with the default encoding has no such jump."
-        )
-    set_fused(model, settings.fused)
-    return model.to(getattr(torch, settings.dtype))
+            model.check(structure, f"{path}, structure {index} (in the {name} set)")
+            summaries[name].add(structure)
+
+    predicted = {"stress", *model.predict(collate([splits.train[0]]))}
+    for name in ("train", "valid"):
+        _require_labels(name, summaries[name], predicted, config.loss_config())
+    _warn_of_idle_weights(summaries["train"], predicted, config.loss_config())
+    _describe_reach(model)
+    return model
 
 
-def _with_mesh(options: ModelConfig, splits: Splits) -> ModelConfig:
-    if options.long_range != "p3m" or options.mesh is not None:
-        return options
-    sample = splits.train[:: -(-len(splits.train) // MESH_SAMPLE)]
-    return replace(options, mesh=covering_mesh(collate(sample), options.mesh_cutoff))
+def _new_model(config: RunConfig, splits: Splits) -> tuple[ForceField, Summary]:
+    options = config.model_config()
 
+    def check(index: int, structure: Structure) -> None:
+        with located(f"{config.data.train}, structure {splits.train.indices[index]}"):
+            check_neighbours(structure, options.cutoff)
 
-def _require_labels(name: str, found: Summary, config: RunConfig) -> None:
-    counts = [found.labelled[label] for label in ("energy", "forces", "stress")]
-    logger.info("%s: %d structures; %d with energy, %d with forces, %d with stress", name, found.structures, *counts)
-    if not np.dot(counts, (config.train.energy_weight, config.train.forces_weight, config.train.stress_weight)):
-        raise InputError(f"The {name} set has no label whose weight in the loss is above zero.")
+    survey = Survey(splits.train, options.cutoff, check)
+    calibration = calibrate(survey, options.charge_input, options.spin_input, splits.isolated_energies)
+    options = options.fitted(calibration, splits.train)
+    return assemble(options, calibration, str(config.train.dtype), config.seed), survey.summary
 
 
 def _warm_model(path: str, config: RunConfig, splits: Splits) -> ForceField:
     """It keeps its reference energies and scales, or it would not begin as the model that was trained."""
     trained = load(path)
     calibration = trained.calibration
-    if sorted(calibration.relative_to) != sorted(config.data.relative_to):
-        raise InputError(f"{path} was trained with relative_to {list(calibration.relative_to)}. Give the same here.")
+    relative_to = calibration.reading.relative_to
+    if sorted(relative_to) != sorted(splits.reading.relative_to):
+        raise InputError(f"{path} was trained with relative_to {list(relative_to)}. Give the same here.")
     references = dict(zip(calibration.elements, calibration.reference_energies, strict=True))
     if any(references.get(number, energy) != energy for number, energy in splits.isolated_energies.items()):
         raise InputError(f"A warm start keeps the reference energies of {path}, but the isolated atoms here differ.")
+
     survey = DomainSurvey(trained.config.cutoff, calibration.domain)
     for index, structure in zip(splits.train.indices, splits.train, strict=True):
         with located(f"{config.data.train}, structure {index}"):
             survey.add(structure)
-    domain = survey.domain(splits.train)
-    if trained.config.long_range == "none":  # only the size gate uses the range, and it is new
+    if trained.is_local:  # only the size gate uses the range, and it is new
         sizes = sizes_of(splits.train)
         trained.calibration = replace(calibration, atom_range=(int(sizes.min()), int(sizes.max())))
-    options = _with_mesh(config.model, splits) if trained.config.long_range == "none" else config.model
-    model = continue_from(trained, options, config.seed, domain)
-    if config.train.freeze_backbone and model.config.long_range == "none":
+    model = continue_from(trained, config.model_config(), config.seed, splits.train, survey.domain(splits.train))
+    if config.train.freeze_backbone and model.is_local:
         raise InputError("With freeze_backbone and no long-range block, nothing is left to train.")
     return model
+
+
+def _require_labels(name: str, found: Summary, predicted: Collection[str], loss: LossConfig) -> None:
+    present = [label for label in LABELS if found.labelled.get(label)]
+    counts = ", ".join(f"{found.labelled[label]} with {label}" for label in present)
+    logger.info("%s: %d structures; %s", name, found.structures, counts or "no labels")
+    if not loss.further and not any(label in predicted and loss.weight_of(label) > 0 for label in present):
+        raise InputError(f"The {name} set has no label that the model predicts and whose weight is above zero.")
+
+
+def _warn_of_idle_weights(found: Summary, predicted: Collection[str], loss: LossConfig) -> None:
+    usual = LossConfig({})
+    for label in LABELS:
+        is_chosen = loss.weight_of(label) not in (0, usual.weight_of(label))
+        if is_chosen and not (label in predicted and found.labelled.get(label)):
+            reason = "the training set has" if label in predicted else "this model predicts"
+            message = f"train.{label}_weight has no effect, since {reason} no {label}."
+            warnings.warn(message, UnusedOptionWarning, stacklevel=1)
+
+
+def _describe_reach(model: ForceField) -> None:
+    block, domain = model.long_range, model.calibration.domain
+    if not isinstance(block, Range) or block.reach == inf:
+        return
+    logger.info("Fragments share their masters up to a gap of %g Å.", block.reach)
+    if block.uses_placement and domain is not None and domain.endless_fragments:
+        logger.warning(
+            "The masters encode positions, and the data has wires, slabs or bulk. The energy will jump if a fragment "
+            "joins its own image while another is linked to it. A new model with the default encoding has no such jump."
+        )

@@ -5,23 +5,23 @@ import math
 import time
 from contextlib import closing
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 
-from range_e3.evaluation import measure
-from range_e3.model.model_file import save, save_with_extras
+from range_e3.model.model_file import Checkpoint, save, save_checkpoint
 from range_e3.runs.signals import Interrupted, noting_signals
 from range_e3.training.activity import block_activity
 from range_e3.training.feed import Feed
-from range_e3.training.loss import root, squared_loss
 from range_e3.training.monitoring import Monitor
 from range_e3.training.run_folder import RunFolder
 from range_e3.training.splits import Splits
 from range_e3.training.trainer import Trainer, TrainingDiverged
+from range_e3.training.validation import validate
 
 logger = logging.getLogger(__name__)
 
-LONG_SECONDS = 30
+LONG_SECONDS = 30  # work that is worth a checkpoint of its own
 
 
 @dataclass
@@ -40,6 +40,11 @@ class Progress:
     seconds_computing: float = 0.0
     seconds_waiting: float = 0.0
 
+    def begin_epoch(self) -> None:
+        """Forget the sums of the epoch that has ended."""
+        self.steps = 0
+        self.loss_sum = self.seconds_computing = self.seconds_waiting = 0.0
+
 
 @dataclass
 class Loop:
@@ -53,6 +58,7 @@ class Loop:
     monitor: Monitor | None
 
     def run(self) -> None:
+        """Until the last epoch, or until the validation loss has stalled."""
         config, progress = self.trainer.config, self.progress
         self.saved_at = time.perf_counter()
         with noting_signals() as self.signals:
@@ -68,6 +74,7 @@ class Loop:
                 self.stop_if_asked()
 
     def train_epoch(self) -> None:
+        """The steps that this epoch still lacks."""
         progress, model = self.progress, self.trainer.model
         with closing(self.feed.load(progress.epochs + 1, progress.steps, model)) as steps:
             asked = time.perf_counter()
@@ -77,10 +84,10 @@ class Loop:
                 progress.steps += 1
                 progress.seconds_waiting += arrived - asked
                 progress.seconds_computing += time.perf_counter() - arrived
-                self.after_step()
+                self._after_step()
                 asked = time.perf_counter()
 
-    def after_step(self) -> None:
+    def _after_step(self) -> None:
         if self.monitor is not None:
             self.monitor.bar.update()
         if time.perf_counter() - self.saved_at > 60 * self.trainer.config.checkpoint_minutes:
@@ -88,48 +95,57 @@ class Loop:
         self.stop_if_asked()
 
     def stop_if_asked(self) -> None:
-        # A signal may reach one rank only, or each at another step.
-        number = torch.tensor(max(self.signals, default=0), device=self.trainer.model.device)
-        if stop := int(self.trainer.ranks.largest(number)):
+        """Save and raise `Interrupted` if any rank has had a signal. One may reach each rank at another step."""
+        mine = torch.tensor(max(self.signals, default=0), device=self.trainer.model.device)
+        signal_number = int(self.trainer.ranks.largest(mine))
+        if signal_number:
             self.checkpoint()
-            logger.info("%s", interruption := Interrupted(stop, self.trainer.steps))
+            interruption = Interrupted(signal_number, self.trainer.steps)
+            logger.info("%s", interruption)
             self.trainer.ranks.gather(None)  # torchrun ends every rank once one has left, so wait for the leader
             raise interruption
 
     def validate(self) -> None:
-        trainer, progress, config = self.trainer, self.progress, self.trainer.config
-        errors = measure(trainer.average, self.splits.valid, trainer.ranks, config.workers)
-        loss = root(squared_loss(errors.mean_squares(), config, trainer.model.calibration.energy_scale)).item()
+        """End the epoch: score the averaged weights, save them and log."""
+        trainer, progress = self.trainer, self.progress
+        loss, errors = validate(trainer.average, self.splits.valid, trainer.loss, trainer.ranks, trainer.config.workers)
         progress.epochs += 1
         if not math.isfinite(loss):
             raise TrainingDiverged(f"The validation loss is not finite after epoch {progress.epochs}.")
         if progress.best_loss is None or loss < progress.best_loss:
-            progress.best_loss, progress.best_epoch = loss, progress.epochs
-        seconds = progress.seconds_computing + progress.seconds_waiting
-        row = {
-            "epoch": progress.epochs,
-            "step": trainer.steps,
-            "learning_rate": trainer.learning_rate,
-            "train_loss": progress.loss_sum / progress.steps,
-            "valid_loss": loss,
-            "valid": errors.metrics(),
-            **block_activity(trainer.average, self.splits.valid),
-            "seconds": progress.seconds + time.perf_counter() - self.saved_at,
-            "seconds_per_step": seconds / progress.steps,
-            "waiting_share": progress.seconds_waiting / seconds,
-        }
-        progress.steps, progress.loss_sum, progress.seconds_computing, progress.seconds_waiting = 0, 0.0, 0.0, 0.0
+            progress.best_loss = loss
+            progress.best_epoch = progress.epochs
+        row = self._log_row(loss, errors.metrics())
+        progress.begin_epoch()
         # All this precedes the checkpoint, so a run that is killed in between writes it again.
         if self.monitor is not None:
             save(trainer.average, self.folder.last)
             if progress.best_epoch == progress.epochs:
                 save(trainer.average, self.folder.best)
-            self.folder.log(row)
+            self.folder.append_epoch(row)
             self.monitor.show(row)
 
+    def _log_row(self, valid_loss: float, valid_metrics: dict[str, Any]) -> dict[str, Any]:
+        trainer, progress = self.trainer, self.progress
+        training_seconds = progress.seconds_computing + progress.seconds_waiting
+        return {
+            "epoch": progress.epochs,
+            "step": trainer.steps,
+            "learning_rate": trainer.learning_rate,
+            "train_loss": progress.loss_sum / progress.steps,
+            "valid_loss": valid_loss,
+            "valid": valid_metrics,
+            **block_activity(trainer.average, self.splits.valid),
+            "seconds": progress.seconds + time.perf_counter() - self.saved_at,
+            "seconds_per_step": training_seconds / progress.steps,
+            "waiting_share": progress.seconds_waiting / training_seconds,
+        }
+
     def checkpoint(self) -> None:
+        """Save all that the run needs to go on."""
         now = time.perf_counter()
         self.progress.seconds += now - self.saved_at
         self.saved_at = now
         if self.monitor is not None:
-            save_with_extras(self.trainer.model, self.folder.checkpoint, self.trainer.state(), asdict(self.progress))
+            checkpoint = Checkpoint(self.trainer.model, self.trainer.state(), asdict(self.progress))
+            save_checkpoint(checkpoint, self.folder.checkpoint)

@@ -1,31 +1,132 @@
-"""The training loss."""
+"""The loss: a list of terms, and the options that choose them. Each option is a `--train.` flag."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, make_dataclass
+from functools import cache
+from math import inf
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from data_lmdb import Batch
-from range_e3.evaluation.errors import residuals
-from range_e3.model.force_field import Prediction
-from range_e3.training.config import TrainConfig
+from backbones import Options, Within
+from data_lmdb import LABELS, Batch, Label
+from range_e3.evaluation.errors import EXTENSIVE
+from range_e3.model.force_field import ForceField, Outputs
+from range_e3.options import as_input_errors, options_in, pick_options, without_none
+from range_e3.training.terms import LOSS_TERMS, BlockPenalty, LossTerm, SquaredError
 
-TERMS = ("energy_per_atom", "forces", "stress")
-
-
-def mean_square_shares(prediction: Prediction, batch: Batch, counts: Tensor) -> dict[str, Tensor]:
-    """What a batch adds to the mean squared errors of a step that has `counts` [terms] labels in all."""
-    found = residuals(prediction, batch)
-    return {name: found[name].square().sum() / counts[n].clamp(min=1) for n, name in enumerate(TERMS) if name in found}
+Weight = Annotated[float, Within(0, inf)]
+USUAL_WEIGHTS = {"energy": 10.0, "stress": 100.0}  # any other label has 1
+FLOOR = 1e-20  # under the root, which has no slope at zero
 
 
-def squared_loss(mean_squares: Mapping[str, Tensor | float], config: TrainConfig, energy_scale: float) -> Tensor:
-    """The weighted sum, in units of the data's scale. The shares of a step's batches add up."""
-    weights = dict(zip(TERMS, (config.energy_weight, config.forces_weight, config.stress_weight), strict=True))
-    total = sum(weight * mean_squares[name] for name, weight in weights.items() if name in mean_squares)
-    return torch.as_tensor(total, dtype=torch.float64) / energy_scale**2
+@dataclass(frozen=True, kw_only=True)
+class LossOptions(Options):
+    """Besides the weight of each label."""
+
+    gate_penalty: Weight = 1e-4
+    """Weight of the long-range block's penalty, which for masters is the size gate's L1 norm."""
+    losses: tuple[str, ...] = ()
+    """Further terms, by the names that they were registered under."""
 
 
-def root(squared: Tensor) -> Tensor:
-    """The loss. Under the root the gradient keeps its size as errors fall, so one clipping norm serves a whole run."""
-    return (squared + 1e-20).sqrt()
+class LossConfig:
+    """Which terms there are, from the options that are `given`."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.given = without_none(given)
+        self.general = pick_options(LossOptions, self.given)
+        self.label_weights = vars(pick_options(_label_weights(tuple(LABELS.values())), self.given))
+        with as_input_errors():
+            self.further = {name: pick_options(LOSS_TERMS.options_of(name), self.given) for name in self.general.losses}
+
+    def weight_of(self, label: str) -> float:
+        """Of that label's mean squared error."""
+        return self.label_weights[f"{label}_weight"]
+
+    def resolved(self) -> dict[str, Any]:
+        """Every option of these terms, with its value."""
+        values = self.label_weights | vars(self.general)
+        for options in self.further.values():
+            values |= vars(options)
+        return values
+
+    def unused(self) -> list[str]:
+        """The given options of terms that `losses` does not name."""
+        return [name for name in self.given if name not in self.resolved()]
+
+    def build(self, model: ForceField) -> "Loss":
+        """The loss for this `model`."""
+        scale = model.calibration.energy_scale
+        terms: list[LossTerm] = [SquaredError(name, self.weight_of(name)) for name in LABELS if self.weight_of(name)]
+        terms.append(BlockPenalty(self.general.gate_penalty))
+        supplied = {"cutoff": model.config.cutoff, "energy_scale": scale}
+        with as_input_errors():
+            terms += [LOSS_TERMS.create(name, options, supplied) for name, options in self.further.items()]
+        return Loss(terms, scale)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """sqrt(Σ_terms total / count) / energy_scale + Σ_terms penalty.
+
+    Under the root the gradient keeps its size as errors fall, so one clipping norm serves a whole run.
+    """
+
+    terms: Sequence[LossTerm]
+    energy_scale: float
+
+    def wants_stress(self, batch: Batch) -> bool:
+        """Whether any term does."""
+        return any(term.wants_stress(batch) for term in self.terms)
+
+    def counts(self, batch: Batch) -> Tensor:  # [terms]
+        """Each term's `count`."""
+        return _stacked([term.count(batch) for term in self.terms], like=batch.positions)
+
+    def totals(self, outputs: Outputs, batch: Batch) -> Tensor:  # [terms]
+        """Each term's `total`."""
+        return _stacked([term.total(outputs, batch) for term in self.terms], like=batch.positions)
+
+    def sum_of_means(self, totals: Tensor, counts: Tensor) -> Tensor:  # [terms], [terms] → []
+        """What stands under the root. It is linear in `totals`, so the batches of a step add up."""
+        return (totals / torch.where(counts > 0, counts, 1)).sum()
+
+    def of_data(self, sum_of_means: Tensor) -> Tensor:  # []
+        """The loss without the penalties, which is what gets logged and picks the best model."""
+        return (sum_of_means / self.energy_scale**2 + FLOOR).sqrt()
+
+    def penalty(self, model: ForceField) -> Tensor | float:
+        """The sum of the terms' penalties."""
+        return sum(term.penalty(model) for term in self.terms)
+
+
+def loss_option_owners() -> dict[str, type]:
+    """The dataclasses of the built-in options and of every registered or installed term, by title."""
+    owners: dict[str, type] = {"label": _label_weights(tuple(LABELS.values())), "": LossOptions}
+    return owners | {f"loss {name}": LOSS_TERMS.options_of(name) for name in LOSS_TERMS.names()}
+
+
+def every_loss_option() -> dict[str, Any]:
+    """The options that some term takes, by name."""
+    return {name: option for owner in loss_option_owners().values() for name, option in options_in(owner).items()}
+
+
+@cache
+def _label_weights(labels: tuple[Label, ...]) -> type:
+    """A dataclass with the field NAME_weight for each of the `labels`. Its docstring is the flags' help."""
+    fields = []
+    lines = ["The weights of the labels.", "", "Args:"]
+    for label in labels:
+        name = f"{label.name}_weight"
+        unit = f"{label.unit}/atom" if label.name in EXTENSIVE else label.unit
+        fields.append((name, Weight, field(default=USUAL_WEIGHTS.get(label.name, 1.0))))
+        lines.append(f"    {name}: Of the mean squared error in {unit}, where the data and the model have this label.")
+    return make_dataclass("LabelWeights", fields, namespace={"__doc__": "\n".join(lines)}, frozen=True, kw_only=True)
+
+
+def _stacked(values: Sequence[Tensor | float], like: Tensor) -> Tensor:
+    """Plain numbers are filled in on the device, since copying them there would make the host wait."""
+    tensors = [value.double() if isinstance(value, Tensor) else like.new_full((), value) for value in values]
+    return torch.stack(tensors)

@@ -3,83 +3,138 @@
 import json
 import logging
 import statistics
+import warnings
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from data_lmdb import InputError
 from range_e3.evaluation import measure
 from range_e3.model.force_field import ForceField
-from range_e3.model.model_file import load, load_with_extras
-from range_e3.runs.files import claim, write_whole
+from range_e3.model.model_file import Checkpoint, load, load_checkpoint
+from range_e3.model.reading import Source, listed
+from range_e3.options import UnusedOptionWarning
+from range_e3.runs.files import write_json
 from range_e3.runs.ranks import Ranks, join_ranks
 from range_e3.training.config import RunConfig
 from range_e3.training.feed import Feed
-from range_e3.training.first_model import first_model
+from range_e3.training.first_model import first_model, with_inherited_settings
 from range_e3.training.loop import Loop, Progress
 from range_e3.training.monitoring import Monitor, plot_learning_curve, require_tensorboard
 from range_e3.training.run_folder import RunFolder
-from range_e3.training.splits import Splits, load_splits
+from range_e3.training.splits import Splits, load_splits, refuse_training_data_as_test
 from range_e3.training.trainer import Trainer, TrainingDiverged
 
 logger = logging.getLogger(__name__)
 
 
-def train(config: RunConfig) -> dict[str, Any]:
-    """Train into `config.out`, or continue the run there, and return what its `summary.json` holds."""
+def train(
+    source: Source,
+    out: str | Path,
+    data: Mapping[str, Any] | None = None,
+    model: Mapping[str, Any] | None = None,
+    train: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> ForceField:
+    """Do what `range-e3 train` does, and return the best model.
+
+    Args:
+        source: The training data: a file, a folder of shards, or a list of `Atoms` or of `Structure`s.
+        out: The run's folder: a new one, or that of the same run, which then continues.
+        data: The `--data.` options, such as `{"valid_fraction": 0.1}`. "valid" and "test" may be lists too.
+        model: The `--model.` options, such as `{"channels": 32}`.
+        train: The `--train.` options, such as `{"epochs": 50}`.
+        seed: Of the first weights and the order of the batches.
+    """
+    data_options = {**(data or {}), "train": source}
+    in_memory = {}
+    for name in ("train", "valid", "test", "isolated_atoms"):
+        if not isinstance(data_options.get(name), str | Path | None):
+            stand_in = f"<{name} data>"  # for config.yaml and for messages
+            in_memory[stand_in], data_options[name] = listed(data_options[name]), stand_in
+    config = RunConfig.from_options(data=data_options, model=model, train=train, out=out, seed=seed)
+    run_training(config, in_memory)
+    return load(config.out, device=config.train.device, fused=config.train.fused)
+
+
+def run_training(config: RunConfig, in_memory: Mapping[str, Source] | None = None) -> dict[str, Any]:
+    """Train into `config.out`, or continue the run there, and return what its `summary.json` holds.
+
+    A path of `config.data` that is a key of `in_memory` stands for those structures.
+    """
     if config.train.tensorboard:
         require_tensorboard()
     with join_ranks(config.train.device) as (ranks, device), ExitStack() as stack:
         folder = RunFolder(config.out)
-        version = ranks.on_leader(folder.version)
-        resumed, finished = version[0] is not None, version[1]
+        config = with_inherited_settings(config, ranks.on_leader(folder.stored_options))
+        _check_options(config, speak=ranks.leads)
+        state = ranks.on_leader(folder.state)
         ranks.on_leader(lambda: folder.check(config))
-        splits = load_splits(config.data)
-        model, state, progress = _resume(folder, config, splits) if resumed else _begin(config, splits)
-        if finished:
+        splits = load_splits(config.data, in_memory)
+        checkpoint = _resume(folder, config, splits) if state.has_checkpoint else _begin(config, splits)
+        progress = Progress(**checkpoint.values)
+        if state.is_finished:
             logger.info("%s is finished already.", folder.path)
             return json.loads(folder.summary.read_text(encoding="utf-8"))
 
         def take_folder() -> None:
-            claim(folder.metrics, stack)
-            if folder.version() != version:
+            stack.enter_context(folder.claim())
+            if folder.state() != state:
                 raise InputError(f"Another process has trained in {folder.path} meanwhile. Run the command again.")
-            if not resumed:
+            if not state.has_checkpoint:
                 folder.start(config, splits)
             folder.rewind(progress.epochs)
 
         ranks.on_leader(take_folder)
         feed = Feed(splits.train, config, ranks)
-        trainer = Trainer(model.to(device), config.train, feed.total_steps(), ranks)
-        if resumed:
-            trainer.restore(state)
+        model = checkpoint.model.to(device)
+        trainer = Trainer(model, config.train, feed.total_steps(), ranks, config.loss_config().build(model))
+        if state.has_checkpoint:
+            trainer.restore(checkpoint.tensors)
             logger.info("Continuing after step %d.", trainer.steps)
         monitor = Monitor(config.train, folder.path, trainer.steps, trainer.total_steps, stack) if ranks.leads else None
-        try:
-            Loop(trainer, feed, splits, progress, folder, monitor).run()
-        except TrainingDiverged as error:
-            kept = f"The best model so far stays in {folder.best}. " if progress.best_epoch else ""
-            raise TrainingDiverged(f"{error} {kept}Lower train.learning_rate, and check the data's units.") from None
-        finally:
-            if ranks.leads:
-                with suppress(OSError):  # a picture must not hide why the run has ended
-                    plot_learning_curve(folder.epochs(), folder.path / "learning_curve.png")
+        _run_loop(Loop(trainer, feed, splits, progress, folder, monitor))
         return _finish(folder, config, splits, progress, ranks, device)
 
 
-def _begin(config: RunConfig, splits: Splits) -> tuple[ForceField, dict[str, Tensor], Progress]:
-    return first_model(config, splits), {}, Progress(splits.fingerprint())
+def _check_options(config: RunConfig, speak: bool) -> None:
+    """A mistake shows before any data is read."""
+    model, loss = config.model_config(), config.loss_config()
+    if speak:
+        model.warn_of_unused()
+        for name in loss.unused():
+            message = f"train.{name} has no effect, since train.losses does not name its term."
+            warnings.warn(message, UnusedOptionWarning, stacklevel=1)
 
 
-def _resume(folder: RunFolder, config: RunConfig, splits: Splits) -> tuple[ForceField, dict[str, Tensor], Progress]:
-    model, state, values = load_with_extras(folder.checkpoint, fused=config.train.fused)
-    if values["data"] != splits.fingerprint():
+def _begin(config: RunConfig, splits: Splits) -> Checkpoint:
+    refuse_training_data_as_test(config.data, splits)
+    return Checkpoint(first_model(config, splits), tensors={}, values={"data": splits.fingerprint()})
+
+
+def _resume(folder: RunFolder, config: RunConfig, splits: Splits) -> Checkpoint:
+    checkpoint = load_checkpoint(folder.checkpoint, fused=config.train.fused)
+    if checkpoint.values["data"] != splits.fingerprint():
         raise InputError(
             f"{folder.path} holds a run on other data. Give the same data to continue it, or choose another --out."
         )
-    return model, state, Progress(**values)
+    return checkpoint
+
+
+def _run_loop(loop: Loop) -> None:
+    folder = loop.folder
+    try:
+        loop.run()
+    except TrainingDiverged as error:
+        kept = f"The best model so far stays in {folder.best}. " if loop.progress.best_epoch else ""
+        raise TrainingDiverged(f"{error} {kept}Lower train.learning_rate, and check the data's units.") from None
+    finally:
+        if loop.trainer.ranks.leads:
+            with suppress(OSError):  # a picture must not hide why the run has ended
+                plot_learning_curve(folder.epochs(), folder.path / "learning_curve.png")
 
 
 def _finish(
@@ -96,5 +151,5 @@ def _finish(
         "seconds_per_step": statistics.median(row["seconds_per_step"] for row in rows),
         "errors": errors,
     }
-    ranks.on_leader(lambda: write_whole(folder.summary, json.dumps(summary, indent=2).encode() + b"\n"))
+    ranks.on_leader(lambda: write_json(folder.summary, summary))
     return summary

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,117 +16,156 @@ from data_lmdb import (
     fingerprint,
     load_indices,
     marked_sets,
-    open_data,
     random_split,
     select,
-    sizes_of,
     split_by,
 )
-from data_lmdb.species import symbol_of
+from range_e3.model.reading import Source
 from range_e3.training.config import DataConfig
+from range_e3.training.run_data import RunData
 
 logger = logging.getLogger(__name__)
 
 SETS = ("train", "valid", "test")
+HELD_OUT = ("test", "valid")  # in the order in which they are taken
+Marks = Mapping[str, np.ndarray]
+"""The indices that the data itself marks for each set."""
 
 
 class Splits(NamedTuple):
+    """The data of a run."""
+
     train: Subset
     valid: Subset
     test: Subset  # may be empty
     isolated_energies: dict[int, float]  # by atomic number; may be empty
+    reading: ReadOptions  # the record that the model keeps
 
     def sets(self) -> list[tuple[str, Subset]]:
+        """Each with its name."""
         return [(name, getattr(self, name)) for name in SETS]
 
     def fingerprint(self) -> str:
-        return " ".join([*(fingerprint(data) for _, data in self.sets()), repr(sorted(self.isolated_energies.items()))])
+        """It changes with the content of any set."""
+        isolated = repr(sorted(self.isolated_energies.items()))
+        return " ".join([*(fingerprint(data) for _, data in self.sets()), isolated])
 
 
-def load_splits(config: DataConfig) -> Splits:
-    source = open_beside(config.train, config)
-    # MACE's convention: isolated atoms travel in the training file, marked by their config_type.
-    lone = [index for index in np.flatnonzero(sizes_of(source) == 1).tolist() if _marked_as_isolated(source[index])]
-    isolated = _energies([source[index] for index in lone], config.train)
-    if config.isolated_atoms:
-        only_energy = replace(config.read_options, forces_key="none", stress_key="none", relative_to=())
-        options = ReadOptions() if Path(config.isolated_atoms).is_dir() else only_energy
-        isolated |= _energies(open_data(config.isolated_atoms, options), config.isolated_atoms)
-
+def load_splits(config: DataConfig, in_memory: Mapping[str, Source] | None = None) -> Splits:
+    """As docs/training.md describes under "Splits". A path that is a key of `in_memory` stands for those structures."""
+    files = RunData(config, in_memory)
+    source = files.train
+    isolated_indices, isolated_energies = files.isolated_atoms()
     marks = marked_sets(source, config.train)
     if config.split_by:  # the user asks for another validation set
         marks["valid"] = marks["valid"][:0]
-    free, sets = np.setdiff1d(np.arange(len(source)), lone), {}
-    outside = {name: path for name in ("test", "valid") if (path := _path_of_its_own(name, config, marks))}
-    for name, path in outside.items():
-        data = open_beside(path, config)
-        own_marks, everything = marked_sets(data, path), np.arange(len(data))
-        chosen = _chosen(name, config, data, everything, own_marks)
-        sets[name] = Subset(
-            data, chosen if chosen is not None else own_marks[name] if len(own_marks[name]) else everything
-        )
+
+    sets: dict[str, Subset] = {}
+    for name in HELD_OUT:
+        if _has_a_path_of_its_own(name, config, marks):
+            sets[name] = _from_its_own_path(name, config, files)
 
     # What the options pick comes first, and the marks decide for the rest.
-    for name in (name for name in ("test", "valid", "train") if name not in outside):
-        if (chosen := _chosen(name, config, source, free, marks)) is not None:
-            sets[name], free = Subset(source, chosen), np.setdiff1d(free, chosen)
-    for name in ("test", "valid"):
+    free = np.setdiff1d(np.arange(len(source)), isolated_indices)
+    for name in (name for name in (*HELD_OUT, "train") if name not in sets):
+        chosen = _picked_by_options(name, config, source, free, marks)
+        if chosen is not None:
+            sets[name] = Subset(source, chosen)
+            free = np.setdiff1d(free, chosen)
+    for name in HELD_OUT:
         sets.setdefault(name, Subset(source, np.intersect1d(free, marks[name])))
         free = np.setdiff1d(free, marks[name])
+
     training = sets["train"].indices if "train" in sets else free
     if not len(training):
         raise InputError(f"No structure of {config.train} is left to train on. Check the options that split it.")
     if not sets["valid"]:
-        training, held_out = _split_off(source, training, config)
-        sets["valid"] = Subset(source, held_out)
-    return Splits(Subset(source, training), sets["valid"], sets["test"], isolated)
+        training, validation = _split_off(source, training, config)
+        sets["valid"] = Subset(source, validation)
+    return Splits(Subset(source, training), sets["valid"], sets["test"], isolated_energies, files.reading)
 
 
-def _path_of_its_own(name: str, config: DataConfig, marks: Mapping[str, np.ndarray]) -> str | None:
+def refuse_training_data_as_test(config: DataConfig, splits: Splits) -> None:
+    """Content counts, so a copy or the shards of the training file are found too. A few shared structures only warn."""
+    for name in (name for name in HELD_OUT if getattr(config, name)):
+        held_out = [_geometry(structure) for structure in getattr(splits, name)]
+        trained = set(held_out).intersection(map(_geometry, splits.train))
+        shared = len([geometry for geometry in held_out if geometry in trained])
+        finding = f"{shared} of the {len(held_out)} structures of data.{name} are in the training set"
+        if name == "test" and shared > len(held_out) / 2:
+            raise InputError(
+                f"{finding}, so their errors would be no test. Give other structures, or take them out of the "
+                "training data with data.test_where."
+            )
+        if shared:
+            logger.warning("%s, so its errors are not those of held-out structures.", finding)
+
+
+def _geometry(structure: Structure) -> int:
+    parts = (structure.numbers, structure.positions, structure.cell)
+    return hash((*(part.tobytes() for part in parts), structure.charge, structure.spin))
+
+
+def _has_a_path_of_its_own(name: str, config: DataConfig, marks: Marks) -> bool:
     """The training path named again is no path of its own, if anything says which part of it is meant."""
     path = getattr(config, name)
-    if not path or Path(path).resolve() != Path(config.train).resolve():
-        return path
-    if getattr(config, f"{name}_indices") or getattr(config, f"{name}_where") or len(marks[name]):
-        return None
-    logger.warning("data.%s is the training data, so its errors are not those of held-out structures.", name)
-    return path
+    if not path:
+        return False
+    if Path(path).resolve() != Path(config.train).resolve():
+        return True
+    return not (getattr(config, f"{name}_indices") or getattr(config, f"{name}_where") or len(marks[name]))
 
 
-def open_beside(path: str, config: DataConfig) -> Sequence[Structure]:
-    """Keys and units are for the run's files. Shards refuse them only if there is no file that they could be for."""
-    paths = filter(None, (config.train, config.valid, config.test, config.isolated_atoms))
-    if Path(path).is_dir() and not all(Path(other).is_dir() for other in paths):
-        return open_data(path, ReadOptions(ignore_cell=config.ignore_cell, relative_to=config.relative_to))
-    return open_data(path, config.read_options)
+def _from_its_own_path(name: str, config: DataConfig, files: RunData) -> Subset:
+    """What the options pick there, or else what is marked for this set, or else everything."""
+    path = getattr(config, name)
+    data = files.open(path)
+    marks, everything = marked_sets(data, path), np.arange(len(data))
+    chosen = _picked_by_options(name, config, data, everything, marks)
+    if chosen is None:
+        chosen = marks[name] if len(marks[name]) else everything
+    return Subset(data, chosen)
 
 
-def _chosen(
-    name: str, config: DataConfig, data: Sequence[Structure], free: np.ndarray, marks: Mapping[str, np.ndarray]
+def _picked_by_options(
+    name: str, config: DataConfig, data: Sequence[Structure], free: np.ndarray, marks: Marks
 ) -> np.ndarray | None:
-    """The free structures that this set's saved indices and condition pick; None if it has neither."""
+    """The `free` structures that this set's saved indices and condition pick; None if it has neither."""
     saved, condition = getattr(config, f"{name}_indices"), getattr(config, f"{name}_where")
+    if not saved and not condition:
+        return None
     if saved:
-        indices = load_indices(saved, len(data))
-        if len(taken := np.setdiff1d(indices, free)):
-            raise InputError(f"{saved} names structure {taken[0]}, which another set has taken. Keep the sets apart.")
-        free = np.sort(indices)
-    elif condition and not re.search(r"\bsplit\b", condition):  # it narrows the marked set, unless it overrules it
-        if name != "train" and len(marks[name]):
-            free = np.intersect1d(free, marks[name])
-        else:
-            free = np.setdiff1d(free, np.union1d(marks["valid"], marks["test"]))
-    if condition and not len(free := np.intersect1d(free, select(data, condition))):
+        candidates = _saved_indices(saved, len(data), free)
+    elif re.search(r"\bsplit\b", condition):  # it says itself what to make of the marks
+        candidates = free
+    elif name != "train" and len(marks[name]):
+        candidates = np.intersect1d(free, marks[name])
+    else:
+        candidates = np.setdiff1d(free, np.union1d(marks["valid"], marks["test"]))
+    if not condition:
+        return candidates
+    chosen = np.intersect1d(candidates, select(data, condition))
+    if not len(chosen):
         raise InputError(f"No free structure meets {name}_where, {condition!r}.")
-    return free if saved or condition else None
+    return chosen
+
+
+def _saved_indices(path: str, structures: int, free: np.ndarray) -> np.ndarray:
+    indices = load_indices(path, structures)
+    taken = np.setdiff1d(indices, free)
+    if len(taken):
+        raise InputError(f"{path} names structure {taken[0]}, which another set has taken. Keep the sets apart.")
+    return np.sort(indices)
 
 
 def _split_off(source: Sequence[Structure], free: np.ndarray, config: DataConfig) -> tuple[np.ndarray, np.ndarray]:
+    """The indices that stay in training, and those of a new validation set."""
     data = Subset(source, free)
     if config.split_by:
         rest, chosen = split_by(data, config.split_by, config.valid_fraction, config.split_seed)
     else:
-        rest, chosen = _keep_every_element(data, *random_split(len(free), config.valid_fraction, config.split_seed))
+        rest, chosen = random_split(len(free), config.valid_fraction, config.split_seed)
+        rest, chosen = _keep_every_element(data, rest, chosen)
     if not len(chosen):
         raise InputError("There is no validation data. Give data.valid, or a larger data.valid_fraction.")
     return free[rest], free[chosen]
@@ -137,22 +175,8 @@ def _keep_every_element(data: Subset, rest: np.ndarray, chosen: np.ndarray) -> t
     """The only structures with some element stay in training."""
     unseen = {number for index in chosen for number in data[index].numbers.tolist()}
     for index in rest:
-        if not (unseen := unseen.difference(data[index].numbers.tolist())):
+        unseen.difference_update(data[index].numbers.tolist())
+        if not unseen:
             return rest, chosen
-    needed = np.array([not unseen.isdisjoint(data[index].numbers.tolist()) for index in chosen], dtype=bool)
-    return np.union1d(rest, chosen[needed]), chosen[~needed]
-
-
-def _marked_as_isolated(structure: Structure) -> bool:
-    return str(structure.metadata.get("config_type")).lower().replace("_", "") == "isolatedatom"
-
-
-def _energies(atoms: Sequence[Structure], path: str) -> dict[int, float]:
-    energies: dict[int, float] = {}
-    for structure in atoms:
-        if len(structure.numbers) != 1 or structure.energy is None:
-            raise InputError(f"{path}: an isolated atom must be a structure of one atom with an energy.")
-        number = int(structure.numbers[0])
-        if energies.setdefault(number, structure.energy) != structure.energy:
-            raise InputError(f"{path} gives two energies for an isolated {symbol_of(number)}. Keep one.")
-    return energies
+    is_needed = np.array([not unseen.isdisjoint(data[index].numbers.tolist()) for index in chosen], dtype=bool)
+    return np.union1d(rest, chosen[is_needed]), chosen[~is_needed]

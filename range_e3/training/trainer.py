@@ -9,72 +9,80 @@ from torch.nn.utils import parameters_to_vector
 
 from backbones.kernels.torch_private import copy_each, lerp_each
 from data_lmdb import Batch
-from range_e3.evaluation.errors import label_counts
 from range_e3.model.force_field import ForceField
 from range_e3.runs.ranks import ALONE, Ranks
 from range_e3.training.config import TrainConfig
-from range_e3.training.loss import TERMS, mean_square_shares, root, squared_loss
+from range_e3.training.loss import Loss, LossConfig
 from range_e3.training.soap import Soap
 
 
 class TrainingDiverged(RuntimeError):
-    pass
+    """The loss is no longer finite."""
 
 
 class Trainer:
-    """A model, its optimiser and the running average of its weights."""
+    """A model, its optimiser and the running average of its weights.
 
-    def __init__(self, model: ForceField, config: TrainConfig, total_steps: int, ranks: Ranks = ALONE) -> None:
+    Args:
+        model: It is changed in place.
+        config: The options of the optimisation.
+        total_steps: That the schedule spans.
+        ranks: That share each step.
+        loss: By default with the usual weights.
+    """
+
+    def __init__(
+        self, model: ForceField, config: TrainConfig, total_steps: int, ranks: Ranks = ALONE, loss: Loss | None = None
+    ) -> None:
         if config.freeze_backbone:
             model.backbone.requires_grad_(False)
-        self.model, self.config, self.total_steps, self.ranks = model.train(), config, total_steps, ranks
+        self.model = model.train()
+        self.config = config
+        self.total_steps = total_steps
+        self.ranks = ranks
+        self.loss = loss or LossConfig({}).build(model)
         self.average = copy.deepcopy(model).eval()
         self.weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
         self.averaged_weights: list[Tensor] = [weight for weight in self.average.parameters() if weight.requires_grad]
+        self.optimizer = _new_optimizer(self.weights, config)
         self.steps = 0
-        self.optimizer: torch.optim.Optimizer
-        if config.optimizer == "soap":
-            self.optimizer = Soap(self.weights, config.learning_rate, config.weight_decay)
-        else:
-            groups = [
-                {"params": [w for w in self.weights if w.ndim > 1], "weight_decay": config.weight_decay},
-                {"params": [w for w in self.weights if w.ndim <= 1], "weight_decay": 0.0},
-            ]
-            self.optimizer = torch.optim.AdamW(groups, config.learning_rate, fused=True)
 
     @property
     def learning_rate(self) -> float:
+        """Of the next step: a linear rise over the warm-up, then a linear fall to zero."""
         rising = (self.steps + 1) / max(self.config.warmup * self.total_steps, 1)
         falling = (self.total_steps - self.steps) / max((1 - self.config.warmup) * self.total_steps, 1)
         return self.config.learning_rate * min(rising, falling, 1)
 
     def gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:  # [], [weights]
-        """The loss of all ranks' batches as one, and its gradient with the penalty's. A rank may have no batch.
+        """The loss of all ranks' `batches` as one, and its gradient with that of the penalties.
 
-        DistributedDataParallel would average the ranks' own losses, which differs as soon as their label counts do.
+        The batches' shares of the sum of means add up, and so do their gradients. Autograd then gives the slope of the
+        loss at that sum, for the chain rule. A rank may have no batch. DistributedDataParallel would average the ranks'
+        own losses, which differs as soon as their label counts do.
         """
-        config, model = self.config, self.model
-        no_labels = torch.zeros(len(TERMS), dtype=torch.long, device=model.device)
-        counts = self.ranks.sum(sum(map(label_counts, batches), no_labels))
-        squared = torch.zeros((), dtype=torch.float64, device=model.device)
+        loss, model = self.loss, self.model
+        counts = torch.zeros(len(loss.terms), dtype=torch.float64, device=model.device)
+        for batch in batches:
+            counts += loss.counts(batch)
+        counts = self.ranks.sum(counts)
+
+        sum_of_means = counts.new_zeros(())
         gradient = self.weights[0].new_zeros(sum(weight.numel() for weight in self.weights))
         for batch in batches:
-            prediction = model(batch, stress=self.needs_stress(batch))
-            share = squared_loss(mean_square_shares(prediction, batch, counts), config, model.calibration.energy_scale)
+            outputs = model.predict(batch, stress=loss.wants_stress(batch))
+            share = loss.sum_of_means(loss.totals(outputs, batch), counts)
             gradient += self._gradient_of(share)
-            squared += share.detach()
-        loss = root(self.ranks.sum(squared))
-        gradient = self.ranks.sum(gradient) / (2 * loss)
-        if isinstance(penalty := model.long_range.penalty(), Tensor):
-            gradient += config.gate_penalty * self._gradient_of(penalty)
-        return loss, gradient
+            sum_of_means += share.detach()
+        sum_of_means = self.ranks.sum(sum_of_means).requires_grad_()
 
-    def needs_stress(self, batch: Batch) -> bool:
-        """Off the CPU it is computed regardless, since the host would have to wait for the answer."""
-        return self.config.stress_weight > 0 and (not batch.has_stress.is_cpu or bool(batch.has_stress.any()))
+        value = loss.of_data(sum_of_means)
+        (slope,) = torch.autograd.grad(value, sum_of_means)
+        gradient = slope * self.ranks.sum(gradient) + self._gradient_of(loss.penalty(model))
+        return value.detach(), gradient
 
     def step(self, batches: Sequence[Batch]) -> float:
-        """Returns the loss before the step, without the penalty."""
+        """Train on this rank's `batches`. Returns the loss before the step, without the penalties."""
         loss, gradient = self.gradient(batches)
         norm = gradient.norm()
         if not (loss + norm).isfinite():
@@ -103,6 +111,7 @@ class Trainer:
         return state | {"steps": torch.tensor(self.steps)}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
+        """The inverse of `state`."""
         self.steps = int(state["steps"])
         self.average.load_state_dict({name: state[f"average/{name}"] for name in self.average.state_dict()})
         optimizer = self.optimizer.state_dict()
@@ -111,11 +120,23 @@ class Trainer:
             optimizer["state"].setdefault(int(number), {})[name] = state[key]
         self.optimizer.load_state_dict(optimizer)
 
-    def _gradient_of(self, value: Tensor) -> Tensor:
-        return parameters_to_vector(
-            [part.contiguous() for part in torch.autograd.grad(value, self.weights, materialize_grads=True)]
-        )
+    def _gradient_of(self, value: Tensor | float) -> Tensor | float:  # [] → [weights]
+        if not (isinstance(value, Tensor) and value.requires_grad):
+            return 0.0
+        parts = torch.autograd.grad(value, self.weights, materialize_grads=True)
+        return parameters_to_vector([part.contiguous() for part in parts])
 
     def _split(self, vector: Tensor) -> list[Tensor]:
         pieces = vector.split([weight.numel() for weight in self.weights])
         return [piece.view_as(weight) for piece, weight in zip(pieces, self.weights, strict=True)]
+
+
+def _new_optimizer(weights: list[Tensor], config: TrainConfig) -> torch.optim.Optimizer:
+    """Either one decays the matrices only."""
+    if config.optimizer == "soap":
+        return Soap(weights, config.learning_rate, config.weight_decay)
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, config.learning_rate, fused=True)

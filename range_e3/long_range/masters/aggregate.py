@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from backbones.kernels import Kernel, Rows
 from backbones.linear import Linear, apply_linears
+from range_e3.long_range.masters.options import RangeOptions
 from range_e3.long_range.masters.scores import Scores, bounded
 from range_e3.long_range.masters.sharing import Sharing
-from range_e3.model.config import ModelConfig
 
 SCORE_BOUND = 5.0  # one atom can outweigh 22,000 others, but no fragment swamps another through a faint link
 
@@ -65,26 +65,26 @@ class Alpha(NamedTuple):
 class Average(nn.Module):
     """Σ_i α_Ii v_i, from each fragment's own Σ_i p_Ii v_i."""
 
-    def __init__(self, config: ModelConfig, channels: int, components: tuple[int, ...] = ()) -> None:
+    def __init__(self, options: RangeOptions, channels: int, components: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.kernel = Kernel(RatioFormula(config.masters, components, config.heads), channels // config.heads)
+        self.kernel = Kernel(RatioFormula(options.masters, components, options.heads), channels // options.heads)
 
     def forward(self, sums: Tensor, alpha: Alpha) -> Tensor:  # [fragments, masters, *components, channels] both
         return self.kernel(sums=alpha.sharing.share(sums), totals=alpha.totals)["means"]
 
 
 class Aggregate(nn.Module):
-    def __init__(self, config: ModelConfig, channels: int, encoding: int) -> None:
+    def __init__(self, options: RangeOptions, channels: int, encoding: int) -> None:
         super().__init__()
-        width = config.master_channels
-        self.encoded_values, self.bounded = config.encoded_values, bool(config.bounded_scores)
+        width = options.master_channels
+        self.encoded_values, self.bounded = options.encoded_values, bool(options.bounded_scores)
         self.query = Linear(width, width)
         self.key = Linear(channels + encoding, width)
         self.value = Linear(channels + encoding if self.encoded_values else channels, width)
-        self.scores = Scores(config, self_loop=False)
-        self.weigh = Kernel(WeightFormula(config.masters, self.bounded), config.heads)
-        self.pool = Kernel(PoolFormula(config.masters, config.heads), width // config.heads)
-        self.average = Average(config, width)
+        self.scores = Scores(options, self_loop=False)
+        self.weigh = Kernel(WeightFormula(options.masters, self.bounded), options.heads)
+        self.pool = Kernel(PoolFormula(options.masters, options.heads), width // options.heads)
+        self.average = Average(options, width)
 
     def forward(
         self,

@@ -1,5 +1,6 @@
 """The exchange between atoms and masters that follows a layer."""
 
+from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
 
@@ -18,12 +19,11 @@ from range_e3.long_range.masters.aggregate import Aggregate
 from range_e3.long_range.masters.broadcast import Broadcast
 from range_e3.long_range.masters.cell_waves import cell_waves
 from range_e3.long_range.masters.encoding import Encoding, encoding_size
+from range_e3.long_range.masters.options import RangeOptions
 from range_e3.long_range.masters.placement import FragmentPlacement, place_in_structures
 from range_e3.long_range.masters.sharing import Sharing
 from range_e3.long_range.masters.size_gate import SizeGate
 from range_e3.long_range.masters.tensors import MasterTensors
-from range_e3.model.calibration import Calibration
-from range_e3.model.config import ModelConfig
 
 QUIET_START = 0.05  # of a residual update's weights, so that a new model starts close to its backbone
 
@@ -38,21 +38,23 @@ class RangeState(NamedTuple):
 
 
 class RangeBlock(nn.Module):
-    def __init__(self, config: ModelConfig, features: Irreps, environment: Irreps, mean_neighbours: float) -> None:
+    def __init__(
+        self, options: RangeOptions, features: Irreps, environment: Irreps, cutoff: float, mean_neighbours: float
+    ) -> None:
         super().__init__()
-        channels, width, encoding = features.count(SCALAR), config.master_channels, encoding_size(config)
-        self.residual = config.residual
-        self.aggregate = Aggregate(config, channels, encoding)
+        channels, width, encoding = features.count(SCALAR), options.master_channels, encoding_size(options)
+        self.residual = options.residual
+        self.aggregate = Aggregate(options, channels, encoding)
         self.master_norm = nn.LayerNorm(width)
-        self.master_activation = Activation((config.masters,), width, bool(config.direct_path))
-        self.broadcast = Broadcast(config, channels, encoding)
+        self.master_activation = Activation((options.masters,), width, bool(options.direct_path))
+        self.broadcast = Broadcast(options, channels, encoding)
         self.hidden = Linear(width, width)
         self.atom_norm = nn.LayerNorm(width)
-        self.atom_activation = Activation((), width, bool(config.direct_path))
-        self.output = Linear(width, channels, start=QUIET_START if config.residual else 1.0)
+        self.atom_activation = Activation((), width, bool(options.direct_path))
+        self.output = Linear(width, channels, start=QUIET_START if options.residual else 1.0)
         self.tensors = None
-        if config.master_degree:
-            self.tensors = MasterTensors(config, features, environment, encoding, mean_neighbours, QUIET_START)
+        if options.master_degree:
+            self.tensors = MasterTensors(options, features, environment, encoding, cutoff, mean_neighbours, QUIET_START)
 
     def forward(self, local: LayerOutput, state: RangeState) -> tuple[Features, RangeState]:
         features, fragment = local.features, state.sharing.fragment
@@ -80,26 +82,36 @@ class RangeBlock(nn.Module):
 
 
 class Range(LongRange):
-    def __init__(self, config: ModelConfig, backbone: Backbone, calibration: Calibration) -> None:
+    def __init__(
+        self,
+        options: RangeOptions,
+        *,
+        backbone: Backbone,
+        cutoff: float,
+        atomic_numbers: Sequence[int],
+        mean_neighbours: float,
+        atom_range: Sequence[int],
+    ) -> None:
         super().__init__()
-        self.config, self.encoding, self.place_in_fragments = config, Encoding(config), FragmentPlacement()
-        self.reach = config.resolved()["reach"]
-        self.molecules = bool(config.has_fragments and config.encode_molecules and self.uses_placement)
-        if self.molecules and (longest := longest_link(calibration.elements)) > config.cutoff:
+        self.options, self.encoding, self.place_in_fragments = options, Encoding(options), FragmentPlacement()
+        assert options.reach is not None
+        self.cutoff, self.reach = cutoff, options.reach
+        self.molecules = bool(options.has_fragments and options.encode_molecules and self.uses_placement)
+        if self.molecules and (longest := longest_link(atomic_numbers)) > cutoff:
             needs = "atoms, not beads" if longest == inf else f"a cutoff of {longest:.1f} Å for these elements' bonds"
             raise InputError(f"encode_molecules needs {needs}. Leave that option out.")
-        self.masters = nn.Parameter(torch.randn(config.masters, config.master_channels))
+        self.masters = nn.Parameter(torch.randn(options.masters, options.master_channels))
         self.gate = None
-        if config.size_gate and config.masters > 1:
-            self.gate = SizeGate(config.masters, calibration.atom_range)
+        if options.size_gate and options.masters > 1:
+            self.gate = SizeGate(options.masters, atom_range)
         self.blocks = nn.ModuleDict()
-        for layer in sorted(set(config.range_layers or ())):
+        for layer in options.followed_layers:
             irreps = backbone.layer_irreps[layer], backbone.environment_irreps[layer]
-            self.blocks[str(layer)] = RangeBlock(config, *irreps, calibration.mean_neighbours)
+            self.blocks[str(layer)] = RangeBlock(options, *irreps, cutoff, mean_neighbours)
 
     @property
     def uses_placement(self) -> bool:
-        return bool(self.config.encoding or (self.config.solid_harmonics and self.config.master_degree))
+        return bool(self.options.encoding or (self.options.solid_harmonics and self.options.master_degree))
 
     def fragments(self, batch: Batch) -> Fragments | None:
         return None if self.reach == inf or batch.pairs is None else batch.pairs.fragments
@@ -118,20 +130,20 @@ class Range(LongRange):
     def check(self, batch: Batch, domain: Domain | None) -> None:
         if domain is None:
             return
-        if self.config.periodic_encoding:
+        if self.options.periodic_encoding:
             domain.check_cell_sizes(batch)
         if self.reach == inf:
-            domain.check_shapes(batch, self.config.cutoff)
+            domain.check_shapes(batch, self.cutoff)
         elif self.uses_placement and batch.pbc.any():
-            pairs = find_pairs(batch, self.config.cutoff, **self.grouping) if batch.pairs is None else batch.pairs
+            pairs = find_pairs(batch, self.cutoff, **self.grouping) if batch.pairs is None else batch.pairs
             placed = pairs.molecules if self.molecules else pairs.fragments
             assert placed is not None
-            if not self.molecules and placed.joining > self.config.cutoff:
+            if not self.molecules and placed.joining > self.cutoff:
                 domain.check_images(batch, placed)
             domain.check_endless_fragments(placed)
 
     def become_identity(self) -> None:
-        if not self.config.residual:
+        if not self.options.residual:
             raise InputError("A block that replaces the features cannot begin as the identity. Set residual to true.")
         for block in self.blocks.children():
             assert isinstance(block, RangeBlock)
@@ -150,8 +162,8 @@ class Range(LongRange):
                 sharing = Sharing(batch, batch.pairs.molecules)
             placement = place_in_structures(batch) if self.reach == inf else self.place_in_fragments(batch, sharing)
             gaussians, direction = self.encoding(placement, sharing.fragment, self.masters.dtype)
-            if self.config.encoding:
+            if self.options.encoding:
                 encoding = gaussians
-        if self.config.periodic_encoding:
+        if self.options.periodic_encoding:
             encoding = torch.cat([encoding, cell_waves(batch).to(encoding.dtype)], dim=1)
         return encoding, direction

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from backbones.kernels import Kernel, Rows
 from backbones.linear import HeadLinear, Linear, apply_linears
+from range_e3.long_range.masters.options import RangeOptions
 from range_e3.long_range.masters.scores import Scores, bounded
-from range_e3.model.config import ModelConfig
 
 SCORE_BOUND = 2.0  # two choices differ by a factor of 55 at most, so training cannot switch a master off
 
@@ -54,23 +54,25 @@ class MixFormula:
 
 
 class Broadcast(nn.Module):
-    def __init__(self, config: ModelConfig, channels: int, encoding: int) -> None:
+    def __init__(self, options: RangeOptions, channels: int, encoding: int) -> None:
         super().__init__()
-        width, heads = config.master_channels, config.heads
-        choices = config.masters + 1 if config.self_loop else config.masters
+        width, heads = options.master_channels, options.heads
+        choices = options.masters + 1 if options.self_loop else options.masters
         self.heads = heads
         # With one choice, its weight is 1 and scores would be parameters without a gradient.
         self.query = Linear(channels + encoding, width) if choices > 1 else None
         if self.query is not None:
             self.key = HeadLinear(heads, width)
-            self.scores = Scores(config, config.self_loop)
-            self.softmax = Kernel(SoftmaxFormula(choices, bool(config.bounded_scores)), heads)
+            self.scores = Scores(options, options.self_loop)
+            self.softmax = Kernel(SoftmaxFormula(choices, bool(options.bounded_scores)), heads)
         # own_key is the paper's Q + K_self, which only ever act as a sum.
-        self.own_key = Linear(channels, width) if config.self_loop else None
-        self.own_value = Linear(channels, width) if config.self_loop else None
+        self.own_key = Linear(channels, width) if options.self_loop else None
+        self.own_value = Linear(channels, width) if options.self_loop else None
         self.value = HeadLinear(heads, width)
-        self.factor = Linear(encoding, width) if encoding and config.encoded_values else None
-        self.mix = Kernel(MixFormula(config.masters, heads, self.factor is not None, config.self_loop), width // heads)
+        self.factor = Linear(encoding, width) if encoding and options.encoded_values else None
+        self.mix = Kernel(
+            MixFormula(options.masters, heads, self.factor is not None, options.self_loop), width // heads
+        )
 
     def forward(
         self,

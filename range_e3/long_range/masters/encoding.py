@@ -7,18 +7,18 @@ from torch import Tensor, nn
 
 from backbones.kernels import Kernel, Rows
 from range_e3.long_range.masters.cell_waves import WINDOWS
+from range_e3.long_range.masters.options import RangeOptions
 from range_e3.long_range.masters.placement import Placement
-from range_e3.model.config import ModelConfig
 
 GAUSSIANS = 10
 LENGTH = 3.0  # Å, the unit of the radius
 
 
-def encoding_size(config: ModelConfig) -> int:
+def encoding_size(options: RangeOptions) -> int:
     size = 0
-    if config.encoding:
-        size += GAUSSIANS + 2 if config.absolute_lengths else GAUSSIANS
-    if config.periodic_encoding:
+    if options.encoding:
+        size += GAUSSIANS + 2 if options.absolute_lengths else GAUSSIANS
+    if options.periodic_encoding:
         size += WINDOWS
     return size
 
@@ -47,10 +47,10 @@ class EncodingFormula:
 
 
 class Encoding(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, options: RangeOptions) -> None:
         super().__init__()
-        self.smooth = bool(config.smooth_radius)
-        self.kernel = Kernel(EncodingFormula(self.smooth, bool(config.absolute_lengths)))
+        self.smooth = bool(options.smooth_radius)
+        self.kernel = Kernel(EncodingFormula(self.smooth, bool(options.absolute_lengths)))
 
     def forward(
         self,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from backbones.kernels import SHARED, Block, Kernel, Rows
-from range_e3.model.config import ModelConfig
+from range_e3.long_range.masters.options import RangeOptions
 
 
 def bounded(rows: Rows, scores: Block, bound: float) -> Block:
@@ -40,11 +40,11 @@ class ScoreFormula:
 
 
 class Scores(nn.Module):
-    def __init__(self, config: ModelConfig, self_loop: bool) -> None:
+    def __init__(self, options: RangeOptions, self_loop: bool) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(1, config.master_channels))
-        formula = ScoreFormula(config.masters, config.heads, bool(config.smooth_scores), self_loop)
-        self.kernel = Kernel(formula, config.master_channels // config.heads)
+        self.weight = nn.Parameter(torch.randn(1, options.master_channels))
+        formula = ScoreFormula(options.masters, options.heads, bool(options.smooth_scores), self_loop)
+        self.kernel = Kernel(formula, options.master_channels // options.heads)
         self.scale = self.kernel.channels**-0.5
 
     def forward(

@@ -18,7 +18,7 @@ from backbones.layers.geometry import solid_harmonics
 from backbones.layers.neighbour_sum import NeighbourSum
 from backbones.linear import IrrepsLinear, Linear, add_features
 from range_e3.long_range.masters.aggregate import Alpha, Average
-from range_e3.model.config import ModelConfig
+from range_e3.long_range.masters.options import RangeOptions
 
 SOURCE, PROBE = 0, 1  # an atom's two roles: what it sends, and what it meets the field with
 AtomOperands = dict[str, Tensor | None]
@@ -74,38 +74,39 @@ class MasterTensors(nn.Module):
 
     def __init__(
         self,
-        config: ModelConfig,
+        options: RangeOptions,
         features: Irreps,
         environment: Irreps,
         encoding: int,
+        cutoff: float,
         mean_neighbours: float,
         start: float,
     ) -> None:
         super().__init__()
-        channels, width = features.count(SCALAR), config.tensor_channels
-        self.irreps = natural_irreps(config.master_degree)[1:]
+        channels, width = features.count(SCALAR), options.tensor_channels
+        self.irreps = natural_irreps(options.master_degree)[1:]
         invariants = len(self.irreps) * width
-        gates = 2 if config.solid_harmonics else 1
+        gates = 2 if options.solid_harmonics else 1
 
         own, both_roles = dict.fromkeys(self.irreps, width), dict.fromkeys(self.irreps, 2 * width)
         self.project = IrrepsLinear({irrep: count for count, irrep in environment}, both_roles)
         missing = [irrep for irrep in self.irreps if irrep not in environment]
         self.neighbour_sum = (
-            NeighbourSum(channels, 2 * width, missing, config.cutoff, 0.5 / mean_neighbours**0.5) if missing else None
+            NeighbourSum(channels, 2 * width, missing, cutoff, 0.5 / mean_neighbours**0.5) if missing else None
         )
         self.gates = Linear(channels + encoding, 2 * gates * invariants)
         self.partner = IrrepsLinear(own, own)
-        self.to_masters = Linear(invariants, config.master_channels)
-        self.to_atoms = Linear(invariants, config.master_channels)
-        outputs = {irrep: count for count, irrep in features if config.tensor_write_back}
+        self.to_masters = Linear(invariants, options.master_channels)
+        self.to_atoms = Linear(invariants, options.master_channels)
+        outputs = {irrep: count for count, irrep in features if options.tensor_write_back}
         self.write_back = IrrepsLinear(own, outputs, start=start)
 
-        heads = torch.arange(config.masters * config.heads).repeat_interleave(width // config.heads)
+        heads = torch.arange(options.masters * options.heads).repeat_interleave(width // options.heads)
         self.register_buffer("head_of_channel", heads, persistent=False)
-        common = (config.masters, config.master_degree, config.solid_harmonics)
+        common = (options.masters, options.master_degree, options.solid_harmonics)
         returned = tuple(irrep.l for irrep in self.write_back.irreps)
         self.pool = Kernel(TensorPoolFormula(*common), width)
-        self.averages = nn.ModuleList(Average(config, width, (irrep.dim,)) for irrep in self.irreps)
+        self.averages = nn.ModuleList(Average(options, width, (irrep.dim,)) for irrep in self.irreps)
         self.mix = Kernel(TensorMixFormula(*common, returned), width)
 
     def describe_atoms(

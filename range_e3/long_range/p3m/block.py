@@ -16,8 +16,7 @@ from range_e3.long_range.axes import check_frame
 from range_e3.long_range.base import LongRange
 from range_e3.long_range.domain import Domain
 from range_e3.long_range.p3m.mesh import check_coverage, mesh_pairs
-from range_e3.model.calibration import Calibration
-from range_e3.model.config import ModelConfig
+from range_e3.long_range.p3m.options import P3MOptions
 
 GAUSSIANS = 32
 QUIET_START = 0.1  # of what the mesh adds to the atoms, so that a new model starts close to its backbone
@@ -100,22 +99,23 @@ class MeshBlock(nn.Module):
 
 
 class NeuralP3M(LongRange):
-    def __init__(self, config: ModelConfig, backbone: Backbone, calibration: Calibration) -> None:
+    def __init__(self, options: P3MOptions, *, backbone: Backbone, cutoff: float) -> None:
         super().__init__()
-        self.config, channels = config, backbone.layer_irreps[0].count(SCALAR)
-        assert config.mesh is not None
-        self.mesh = config.mesh
+        self.cutoff = cutoff
+        self.options, channels = options, backbone.layer_irreps[0].count(SCALAR)
+        assert options.mesh is not None
+        self.mesh = options.mesh
         self.geometry = Kernel(CosineGeometry(0, GAUSSIANS, "gaussian"))
         self.empty = nn.Parameter(torch.randn(channels))  # a point with no atom in reach
-        layers = sorted(set(config.range_layers or ()))
+        layers = options.followed_layers
         self.blocks = nn.ModuleDict({str(layer): MeshBlock(channels, self.mesh) for layer in layers})
         self.norm = nn.LayerNorm(channels)
         self.output = two_layers(channels, (channels + 1) // 2, 1, QUIET_START)
 
     def start(self, batch: Batch, edges: Edges, features: Features) -> MeshState:
         scalars, points = features[SCALAR].flatten(1), len(batch) * prod(self.mesh)
-        atom, point, distance = mesh_pairs(batch, self.mesh, self.config.mesh_cutoff)
-        vectors = nn.functional.pad((distance / self.config.mesh_cutoff).to(scalars.dtype)[:, None], (0, 2))
+        atom, point, distance = mesh_pairs(batch, self.mesh, self.options.mesh_cutoff)
+        vectors = nn.functional.pad((distance / self.options.mesh_cutoff).to(scalars.dtype)[:, None], (0, 2))
         geometry = self.geometry(vectors=vectors)
         nearness, basis = geometry["harmonics"], geometry["basis"]
         # The mean of the atoms in reach, weighted so that none enters with a jump.
@@ -136,8 +136,8 @@ class NeuralP3M(LongRange):
         return self.output(self.norm(state.mesh)).view(len(state.pbc), -1).sum(1)
 
     def check(self, batch: Batch, domain: Domain | None) -> None:
-        check_frame(batch, domain, self.config.cutoff)
-        check_coverage(batch, self.mesh, self.config.mesh_cutoff)
+        check_frame(batch, domain, self.cutoff)
+        check_coverage(batch, self.mesh, self.options.mesh_cutoff)
 
     def become_identity(self) -> None:
         writers = [self.output[-1], *(block.get_submodule("to_atoms.norm") for block in self.blocks.children())]

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from data_lmdb import Batch, InputError
 from range_e3.long_range.axes import find_frame
-from range_e3.model.config import SMALLEST_MESH
 
+SMALLEST_MESH = (3, 3, 3)  # by default
 PADDING = 0.5  # Å on each side of the bounding box
 SHARPNESS = 4.0  # 1/Å, of the soft maximum that stands for the outermost atom
 SOFTENING = 0.01  # Å² under the root of a distance, since an atom can pass through a point

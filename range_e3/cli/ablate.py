@@ -1,0 +1,21 @@
+"""Train any grid of options × seeds, and tabulate the errors. Run it again to finish what is missing."""
+
+from typing import Any
+
+from jsonargparse import Namespace
+
+from range_e3.cli.parser import Parser
+from range_e3.cli.study import add_study_flags, run_study
+from range_e3.studies import grid_variants
+
+
+def add_flags(parser: Parser) -> None:
+    add_study_flags(parser)
+    parser.add_argument("--grid", type=dict[str, list[Any]], default={}, help="such as {model.masters: [1, 2, 4]}")
+    parser.add_argument(
+        "--variants", type=dict[str, dict[str, Any]], default={}, help="such as {local: {model.long_range: none}}"
+    )
+
+
+def run(arguments: Namespace) -> None:
+    run_study(arguments, grid_variants(arguments.variants, arguments.grid))

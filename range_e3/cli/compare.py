@@ -1,0 +1,17 @@
+"""Compare a local model, the paper's masters, invariant masters and masters of degree 1 and 2."""
+
+from jsonargparse import Namespace
+
+from range_e3.cli.flags import run_config
+from range_e3.cli.parser import Parser
+from range_e3.cli.study import add_study_flags, run_study
+from range_e3.studies.masters import KINDS, master_variants
+
+
+def add_flags(parser: Parser) -> None:
+    add_study_flags(parser)
+    parser.add_argument("--models", nargs="+", choices=list(KINDS), default=list(KINDS), help="which to train")
+
+
+def run(arguments: Namespace) -> None:
+    run_study(arguments, master_variants(run_config(arguments), arguments.models))

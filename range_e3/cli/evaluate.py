@@ -1,0 +1,27 @@
+"""Print a model's errors on labelled data."""
+
+import json
+
+from jsonargparse import Namespace
+
+from range_e3.cli.flags import add_model_and_data, given_read_options
+from range_e3.cli.parser import Parser
+from range_e3.evaluation import error_table, evaluate
+from range_e3.model.model_file import load
+
+
+def add_flags(parser: Parser) -> None:
+    add_model_and_data(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, in eV and Å")
+    parser.add_argument(
+        "--group-by", metavar="KEY", help="a row for each value of a metadata key, atoms, charge or spin"
+    )
+    parser.add_argument("--out", help="a new folder for predictions.xyz, parity.png and errors.json")
+
+
+def run(arguments: Namespace) -> None:
+    model = load(arguments.model, device=arguments.device)
+    reading = given_read_options(arguments)
+    metrics = evaluate(model, arguments.data, arguments.group_by, arguments.out, arguments.where, **reading)
+    rows = [*metrics.get("groups", {}).items(), ("all", metrics)]
+    print(json.dumps(metrics) if arguments.json else error_table(rows))

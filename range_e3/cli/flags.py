@@ -1,0 +1,105 @@
+"""Flags from the dataclasses that define the options, and the way back."""
+
+from argparse import SUPPRESS
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, is_dataclass
+from typing import Any
+
+from docstring_parser import parse_from_object
+from jsonargparse import Namespace
+
+from data_lmdb import ReadOptions
+from range_e3.cli.parser import Parser
+from range_e3.model.config import option_owners
+from range_e3.options import Option, options_in, plain, without_none
+from range_e3.recipes import RECIPES
+from range_e3.training import DataConfig, RunConfig, TrainConfig
+from range_e3.training.loss import loss_option_owners
+
+
+def add_fields(parser: Parser, settings: type, prefix: str = "") -> None:
+    """A flag for each option of a dataclass, with its default."""
+    texts = _help_texts(settings)
+    for name, option in options_in(settings).items():
+        default: dict[str, Any] = (
+            {"required": True} if option.default is MISSING else {"default": plain(option.default)}
+        )
+        parser.add_option(f"--{prefix}{name}", option, help=texts.get(name), **default)
+
+
+def add_fields_of_parts(parser: Parser, owners: Mapping[str, type], prefix: str) -> None:
+    """One flag for each name that any of these parts has. It is absent unless given, since each has its own default."""
+    declared: dict[str, dict[str, Option]] = defaultdict(dict)
+    texts: dict[str, str] = {}
+    for owner, settings in owners.items():
+        texts = _help_texts(settings) | texts
+        for name, option in options_in(settings).items():
+            declared[name][owner] = option
+    for name, by_owner in declared.items():
+        defaults = ", ".join(filter(None, (_owner_and_default(owner, option) for owner, option in by_owner.items())))
+        text = texts.get(name, "") + (f" [{defaults}]" if defaults else "")
+        parser.add_option(f"--{prefix}{name}", next(iter(by_owner.values())), help=text, default=SUPPRESS)
+
+
+def add_read_options(parser: Parser, only: Collection[str] = ()) -> None:
+    """The fields of `ReadOptions`, or `only` some, as flags that are absent unless given."""
+    texts = _help_texts(ReadOptions)
+    for name, option in options_in(ReadOptions).items():
+        if name in only or not only:
+            parser.add_option(f"--{name.replace('_', '-')}", option, help=texts.get(name), default=SUPPRESS)
+
+
+def given_read_options(arguments: Namespace) -> dict[str, Any]:
+    """The fields of `ReadOptions` that were given as flags."""
+    options = options_in(ReadOptions)
+    given = without_none({name: arguments.get(name) for name in options})
+    return {name: options[name].checked(value) for name, value in given.items()}
+
+
+def add_model_and_data(parser: Parser) -> None:
+    """For a command that runs a trained model on some data."""
+    parser.add_argument("model", metavar="MODEL", help="a model file or a run folder")
+    parser.add_argument("data", metavar="DATA", help="shards or a data file")
+    parser.add_argument(
+        "--where", metavar="CONDITION", help="only structures that meet it, such as \"split == 'test'\""
+    )
+    parser.add_argument("--device", default="cpu", help="a torch device")
+    add_read_options(parser)
+
+
+def add_run_options(parser: Parser) -> None:
+    """All that `range-e3 train` takes."""
+    parser.add_argument(
+        "--config", action="config", help=f"a YAML file of the options below, or a recipe: {', '.join(RECIPES)}"
+    )
+    add_fields(parser, DataConfig, "data.")
+    add_fields_of_parts(parser, option_owners(), "model.")
+    add_fields(parser, TrainConfig, "train.")
+    add_fields_of_parts(parser, loss_option_owners(), "train.")
+    texts = _help_texts(RunConfig)
+    parser.add_argument("--out", required=True, help=texts["out"])
+    parser.add_option("--seed", options_in(RunConfig)["seed"], default=0, help=texts["seed"])
+
+
+def run_config(arguments: Namespace) -> RunConfig:
+    """From the flags of `add_run_options`."""
+    return RunConfig.from_options(**{name: value for name, value in arguments.as_dict().items() if name in _RUN_KEYS})
+
+
+_RUN_KEYS = ("data", "model", "train", "out", "seed")
+
+
+def _owner_and_default(owner: str, option: Option) -> str:
+    if option.default is None or option.default is MISSING:
+        return owner
+    default = str(plain(option.default)).lower() if isinstance(option.default, bool) else plain(option.default)
+    return f"{owner or 'default'}: {default}"
+
+
+def _help_texts(settings: type) -> dict[str, str]:
+    """The text under each field, with the % that argparse would expand doubled."""
+    described = [
+        field for base in reversed(settings.__mro__) if is_dataclass(base) for field in parse_from_object(base).params
+    ]
+    return {field.arg_name: (field.description or "").replace("%", "%%") for field in described}

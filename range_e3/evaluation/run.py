@@ -1,0 +1,130 @@
+"""Run a model over a data set."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from data_lmdb import Batch, InputError, Structure, Subset, load_batches, plan_batches, require_new_folder, sizes_of
+from range_e3.evaluation.errors import Errors
+from range_e3.evaluation.outputs import ParityPlot, append_predictions
+from range_e3.model.force_field import ForceField, Outputs
+from range_e3.model.reading import Source, read_for
+from range_e3.runs.files import write_json
+from range_e3.runs.ranks import ALONE, Ranks
+
+BATCH_ATOMS = 500  # larger batches are no faster on a CPU
+UNGROUPED = "(none)"
+
+
+class Predicted(NamedTuple):
+    """One batch, all on the CPU."""
+
+    indices: np.ndarray  # [structures] in the data
+    batch: Batch
+    outputs: Outputs
+
+
+def is_bulk_or_has_stress(batch: Batch) -> bool:
+    """For any of its structures."""
+    return bool((batch.has["stress"] | batch.pbc.all(1)).any())
+
+
+def predictions(
+    model: ForceField,
+    data: Sequence[Structure],
+    ranks: Ranks = ALONE,
+    workers: int = 0,
+    wants_stress: Callable[[Batch], bool] = is_bulk_or_has_stress,
+) -> Iterator[Predicted]:
+    """This rank's batches, which are cut the same for any number of `ranks`. `workers` processes read ahead."""
+    plan = plan_batches(sizes_of(data), np.arange(len(data)), None, BATCH_ATOMS)
+    mine = [plan[number] for number in range(ranks.rank, len(plan), ranks.size)]
+    hidden = None if ranks.leads else True  # None shows the bar on a terminal only
+    with closing(load_batches(data, mine, model.config.cutoff, workers, **model.long_range.grouping)) as batches:
+        shown = tqdm(mine, desc="Evaluating", unit=" batches", leave=False, disable=hidden, delay=2)
+        for indices, batch in zip(shown, batches, strict=True):
+            outputs = model.predict(batch.to(model.device), stress=wants_stress(batch))
+            yield Predicted(indices, batch, {name: value.detach().cpu() for name, value in outputs.items()})
+
+
+def measure(model: ForceField, data: Sequence[Structure], ranks: Ranks = ALONE, workers: int = 0) -> Errors:
+    """Every rank gets the errors of the whole `data`, with each structure counted once."""
+    mine = Errors()
+    for _, batch, outputs in predictions(model, data, ranks, workers):
+        mine.add(outputs, batch)
+    return merged_over(ranks, mine)
+
+
+def merged_over(ranks: Ranks, mine: Errors) -> Errors:
+    """The errors of all `ranks` together."""
+    total = Errors()
+    for part in ranks.gather(mine):
+        total.merge(part)
+    return total
+
+
+def evaluate(
+    model: ForceField,
+    data: Source,
+    group_by: str | None = None,
+    out: str | Path | None = None,
+    where: str | None = None,
+    **reading: Any,
+) -> dict[str, Any]:
+    """A model's errors, as `range-e3 evaluate --json` prints them: in eV and Å, under keys such as "forces_rmse".
+
+    Args:
+        model: From `load` or `train`.
+        data: A data file, a folder of shards, or a list of `Atoms` or of `Structure`s.
+        group_by: A metadata key, "atoms", "charge" or "spin". The errors for each of its values are then under
+            "groups". By default it is "split", if the data has that key.
+        out: A new folder for errors.json, predictions.xyz and parity.png.
+        where: A condition that the structures must meet.
+        reading: Fields of `ReadOptions`, in place of those that the model was trained with.
+    """
+    folder = None if out is None else require_new_folder(out)
+    model, structures, name = read_for(model, data, where, **reading)
+    keys = _check_all(model, structures, name)
+    if group_by is None and "split" in keys:  # one pooled row would mix trained and held-out structures
+        group_by = "split"
+    if group_by is not None and group_by not in keys:
+        raise InputError(f"{name} has no key {group_by!r} to group by. Choose one of {', '.join(sorted(keys))}.")
+    if folder is not None:
+        folder.mkdir(parents=True, exist_ok=True)
+
+    total, parity = Errors(), ParityPlot(model.calibration)
+    groups: dict[Any, Errors] = defaultdict(Errors)
+    for indices, batch, outputs in predictions(model, structures):
+        members = Subset(structures, indices)
+        total.add(outputs, batch)
+        if group_by is not None:
+            values = [structure.properties().get(group_by, UNGROUPED) for structure in members]
+            for value in set(values):
+                groups[value].add(outputs, batch, chosen=torch.tensor([each == value for each in values]))
+        if folder is not None:
+            append_predictions(folder / "predictions.xyz", list(members), outputs)
+            parity.add(outputs, batch)
+
+    metrics = total.metrics()
+    if group_by is not None:
+        numbers_first = sorted(groups, key=lambda value: (isinstance(value, str), value))
+        metrics["groups"] = {str(value): groups[value].metrics() for value in numbers_first}
+    if folder is not None:
+        parity.save(folder / "parity.png")
+        write_json(folder / "errors.json", metrics)
+    return metrics
+
+
+def _check_all(model: ForceField, structures: Subset, name: str) -> set[str]:
+    """Returns the keys that they can be grouped by."""
+    keys: set[str] = set()
+    for index, structure in zip(structures.indices, structures, strict=True):
+        model.check(structure, f"{name}, structure {index}")
+        keys.update(structure.properties())
+    return keys

@@ -1,0 +1,54 @@
+"""From the network's energy of each atom to a structure's energy in eV."""
+
+import torch
+from torch import Tensor
+
+from backbones import Edges
+from backbones.layers.geometry import envelope
+from data_lmdb import Batch
+from range_e3.constants import constant
+from range_e3.model.calibration import Calibration
+from range_e3.model.config import ModelConfig
+from range_e3.physics.priors import prior_energy
+from range_e3.physics.zbl import zbl_energy
+
+
+def total_energy(
+    learned: Tensor,  # [atoms] ε_i, in units of the energy scale s
+    batch: Batch,
+    species: Tensor,  # [atoms]
+    edges: Edges,
+    config: ModelConfig,
+    calibration: Calibration,
+) -> Tensor:  # [structures] eV, float64
+    """E = Σ_i [ b_i (s ε_i + E_state / N + E_binding,i) + E_fixed,i + E_reference,i ].
+
+    E_binding and the switch b_i exist only with isolated-atom energies. A term of `physics/` is added to E_fixed here.
+    """
+    state_per_atom = _state_energy(batch, calibration) / batch.sizes
+    atomic = learned.double() * calibration.energy_scale + state_per_atom[batch.structure]
+    if calibration.binding_energies is not None:
+        binding = constant(calibration.binding_energies, atomic)[species]
+        atomic = (atomic + binding) * _has_neighbours(edges, len(species), config.cutoff)
+    if config.zbl:
+        atomic = atomic + zbl_energy(batch.numbers, edges, config.cutoff)
+    if calibration.priors is not None:
+        atomic = atomic + prior_energy(calibration.priors, batch, species, edges, config.cutoff)
+    if not species.is_cpu:  # where asking for an unknown element would make the host wait
+        is_known = constant(calibration.elements, species)[species] == batch.numbers
+        atomic = atomic * torch.where(is_known, 1, torch.nan)
+    atomic = atomic + constant(calibration.reference_energies, atomic)[species]
+    return atomic.new_zeros(len(batch)).index_add(0, batch.structure, atomic)
+
+
+def _state_energy(batch: Batch, calibration: Calibration) -> Tensor:  # [structures] eV
+    """a q + b q² + c (multiplicity - 1)."""
+    linear, quadratic, per_spin = calibration.state_energies
+    return batch.charge * (linear + quadratic * batch.charge) + per_spin * (batch.spin - 1)
+
+
+def _has_neighbours(edges: Edges, atoms: int, cutoff: float) -> Tensor:  # [atoms]
+    """0 for an atom alone, rising smoothly to exactly 1 once one neighbour is within 2/3 of the cutoff."""
+    nearness = envelope(torch.relu(1 - edges.vectors.norm(dim=-1) / cutoff), 6)
+    neighbours = nearness.new_zeros(atoms).index_add(0, edges.first, nearness).index_add(0, edges.second, nearness)
+    return 1 - envelope(torch.relu(1 - 2 * neighbours), 3)

@@ -1,0 +1,74 @@
+"""Open the files of a run, all read alike."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from data_lmdb import InputError, ReadOptions, Structure, open_data, reading_of, sizes_of
+from data_lmdb.species import symbol_of
+from range_e3.model.reading import ADJUSTMENTS, Source, chosen_options, has_keys_and_units, open_as_trained
+from range_e3.training.config import DataConfig
+
+ONLY_THE_ENERGY = {"forces_key": "none", "stress_key": "none", "label_keys": {}, "label_units": {}}
+
+
+class RunData:
+    """The paths of a `config`. One that is a key of `in_memory` stands for those structures.
+
+    `reading` is how the training data was read, by `prepare` or here. The other files follow it, as they will later
+    for the trained model.
+    """
+
+    def __init__(self, config: DataConfig, in_memory: Mapping[str, Source] | None = None) -> None:
+        self.config = config
+        self.in_memory = in_memory or {}
+        self.train = open_data(self._source(config.train), ReadOptions(**self._given_for(config.train)))
+        self.reading = ReadOptions(**chosen_options(config) | chosen_options(reading_of(self.train)))
+
+    def open(self, path: str) -> Sequence[Structure]:
+        """Further data of the run."""
+        return open_as_trained(self.reading, self._source(path), self._given_for(path))
+
+    def isolated_atoms(self) -> tuple[list[int], dict[int, float]]:
+        """The indices of those in the training data, and all of their energies by atomic number."""
+        single_atoms = np.flatnonzero(sizes_of(self.train) == 1).tolist()
+        indices = [index for index in single_atoms if _is_marked_as_isolated(self.train[index])]
+        energies = _energies([self.train[index] for index in indices], self.config.train)
+        path = self.config.isolated_atoms
+        if path:
+            source = self._source(path)
+            given: dict[str, Any] = {"relative_to": ()}
+            if has_keys_and_units(source):
+                given = self._given_for(path) | given | ONLY_THE_ENERGY
+                given.setdefault("length_unit", self.reading.length_unit)  # no length of a single atom matters
+            energies |= _energies(open_as_trained(self.reading, source, given), path)
+        return indices, energies
+
+    def _source(self, path: str) -> Source:
+        return self.in_memory.get(path, path)
+
+    def _given_for(self, path: str) -> dict[str, Any]:
+        """Keys and units are for the run's files. Shards refuse them only if the run has no file at all."""
+        given = chosen_options(self.config)
+        paths = filter(None, (self.config.train, self.config.valid, self.config.test, self.config.isolated_atoms))
+        run_has_files = any(has_keys_and_units(self._source(each)) for each in paths)
+        if run_has_files and not has_keys_and_units(self._source(path)):
+            return {name: value for name, value in given.items() if name in ADJUSTMENTS}
+        return given
+
+
+def _is_marked_as_isolated(structure: Structure) -> bool:
+    """MACE's convention: isolated atoms travel in the training file, marked by their config_type."""
+    return str(structure.metadata.get("config_type")).lower().replace("_", "") == "isolatedatom"
+
+
+def _energies(atoms: Sequence[Structure], path: str) -> dict[int, float]:
+    energies: dict[int, float] = {}
+    for structure in atoms:
+        if len(structure.numbers) != 1 or structure.energy is None:
+            raise InputError(f"{path}: an isolated atom must be a structure of one atom with an energy.")
+        number = int(structure.numbers[0])
+        if energies.setdefault(number, structure.energy) != structure.energy:
+            raise InputError(f"{path} gives two energies for an isolated {symbol_of(number)}. Keep one.")
+    return energies

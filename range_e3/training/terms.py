@@ -1,0 +1,80 @@
+"""The terms of the loss. docs/new-loss.md shows how to add one."""
+
+import torch
+from torch import Tensor
+
+from backbones import Registry
+from data_lmdb import Batch
+from range_e3.evaluation.errors import EXTENSIVE, count_values, on_rows, residual
+from range_e3.model.force_field import ForceField, Outputs
+
+
+class LossTerm:
+    """A mean over the data, a penalty on the weights, or both:
+
+        loss = sqrt(Σ_terms total / count) / energy scale + Σ_terms penalty
+
+    `total` and `count` are first summed over all batches and ranks of a step, so the loss does not depend on how those
+    are cut. Autograd supplies every derivative. The constructor takes the term's options, and any of the keywords
+    `cutoff` (Å) and `energy_scale` (eV).
+    """
+
+    def total(self, outputs: Outputs, batch: Batch) -> Tensor | float:  # []
+        """The term summed over one `batch`, with its weight, like a squared error in eV and Å. Never negative."""
+        return 0.0
+
+    def count(self, batch: Batch) -> Tensor | int:  # []
+        """How many numbers `total` sums over."""
+        return len(batch)
+
+    def wants_stress(self, batch: Batch) -> bool:
+        """Whether `total` needs `outputs["stress"]` for this `batch`."""
+        return False
+
+    def penalty(self, model: ForceField) -> Tensor | float:  # []
+        """What depends on the weights of the `model` alone, with its weight."""
+        return 0.0
+
+
+class SquaredError(LossTerm):
+    """weight × mean(w_s (prediction - label)²), over the components of one `label`; w_s is the data's own weight."""
+
+    def __init__(self, label: str, weight: float) -> None:
+        self.label = label
+        self.weight = weight
+
+    def total(self, outputs: Outputs, batch: Batch) -> Tensor | float:
+        if self.label not in outputs or self.label not in batch.labels:
+            return 0.0
+        error = residual(self.label, outputs, batch, batch.has[self.label])
+        if self.label in EXTENSIVE:
+            error = error / on_rows(self.label, batch.sizes, batch)
+        return self.weight * torch.sum(on_rows(self.label, batch.weights[self.label], batch) * error.square())
+
+    def count(self, batch: Batch) -> Tensor | int:
+        return count_values(self.label, batch, batch.has[self.label]) if self.label in batch.labels else 0
+
+    def wants_stress(self, batch: Batch) -> bool:
+        has_stress = batch.has["stress"]
+        # Off the CPU it is computed regardless, since the host would have to wait for the answer.
+        return self.label == "stress" and (not has_stress.is_cpu or bool(has_stress.any()))
+
+
+class BlockPenalty(LossTerm):
+    """weight × the long-range block's own penalty, which for masters is the size gate's Σ |p1|."""
+
+    def __init__(self, weight: float) -> None:
+        self.weight = weight
+
+    def penalty(self, model: ForceField) -> Tensor | float:
+        return self.weight * model.long_range.penalty()
+
+
+LOSS_TERMS: Registry[LossTerm] = Registry(
+    kind="A term of train.losses", entry_point_group="range_e3.losses", built_in={}, supplied=("cutoff", "energy_scale")
+)
+
+
+def register_loss(name: str, term: type[LossTerm]) -> None:
+    """Make `train.losses=[name]` add this term, in this process. An installed entry point does so in every process."""
+    LOSS_TERMS.register(name, term)
