@@ -15,6 +15,8 @@ def soft_root(rows: Rows, x: Block) -> Block:
 
 @dataclass(frozen=True)
 class ActivationFormula:
+    """That of `Activation`. A row is an atom or a fragment, and holds `shape` values in each channel."""
+
     shape: tuple[int, ...]
     direct_path: bool
 
@@ -26,7 +28,7 @@ class ActivationFormula:
 
 
 class Activation(nn.Module):
-    """σ(normalised) + γ(source).
+    """σ(normalised) + γ(source) for rows of `shape` × `channels` values. Without `direct_path`, only the first term.
 
     Training can silence the first term for good, by a norm's gain near zero or by a large constant before the norm.
     It cannot close the direct path through γ.

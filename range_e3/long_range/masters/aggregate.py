@@ -23,7 +23,9 @@ class WeightFormula:
 
     def __call__(self, rows: Rows) -> None:
         scores = rows.read("scores", (self.masters, 1))
-        weights = rows.apply("exp", bounded(rows, scores, SCORE_BOUND) if self.bounded else scores)
+        if self.bounded:
+            scores = bounded(rows, scores, SCORE_BOUND)
+        weights = rows.apply("exp", scores)
         rows.add("weights", weights)
         rows.add("totals", weights, at="fragment")
 
@@ -49,7 +51,8 @@ class RatioFormula:
     heads: int
 
     def __call__(self, rows: Rows) -> None:
-        totals = rows.read("totals", (self.masters, *[1 for _ in self.components], self.heads), channelwise=False)
+        for_every_component = (1,) * len(self.components)
+        totals = rows.read("totals", (self.masters, *for_every_component, self.heads), channelwise=False)
         sums = rows.read("sums", (self.masters, *self.components, self.heads))
         rows.add("means", sums * rows.apply("reciprocal", totals))
 
@@ -63,7 +66,7 @@ class Alpha(NamedTuple):
 
 
 class Average(nn.Module):
-    """Σ_i α_Ii v_i, from each fragment's own Σ_i p_Ii v_i."""
+    """Σ_i α_Ii v_i, from each fragment's own Σ_i p_Ii v_i. A value has `channels`, and a tensor also `components`."""
 
     def __init__(self, options: RangeOptions, channels: int, components: tuple[int, ...] = ()) -> None:
         super().__init__()
@@ -74,13 +77,16 @@ class Average(nn.Module):
 
 
 class Aggregate(nn.Module):
-    def __init__(self, options: RangeOptions, channels: int, encoding: int) -> None:
+    """The masters' attention over atoms, which have `channels` scalars h_i and `encoding_width` numbers e_i."""
+
+    def __init__(self, options: RangeOptions, channels: int, encoding_width: int) -> None:
         super().__init__()
         width = options.master_channels
-        self.encoded_values, self.bounded = options.encoded_values, bool(options.bounded_scores)
-        self.query = Linear(width, width)
-        self.key = Linear(channels + encoding, width)
-        self.value = Linear(channels + encoding if self.encoded_values else channels, width)
+        self.encoded_values = options.encoded_values
+        self.bounded = bool(options.bounded_scores)
+        self.query = Linear(width, width)  # Q
+        self.key = Linear(channels + encoding_width, width)  # K and E
+        self.value = Linear(channels + encoding_width if self.encoded_values else channels, width)  # V and E_v
         self.scores = Scores(options, self_loop=False)
         self.weigh = Kernel(WeightFormula(options.masters, self.bounded), options.heads)
         self.pool = Kernel(PoolFormula(options.masters, options.heads), width // options.heads)
@@ -94,14 +100,14 @@ class Aggregate(nn.Module):
         sharing: Sharing,
     ) -> tuple[Tensor, Alpha]:  # the first like `masters`
         """Σ_i α_Ii (V h_i + E_v e_i), from the scores a · σ(Q H_I + K h_i + E e_i)."""
-        inputs = [masters, encoded, encoded if self.encoded_values else scalars]
-        queries, keys, values = apply_linears([self.query, self.key, self.value], inputs)
+        value_inputs = encoded if self.encoded_values else scalars
+        queries, keys, values = apply_linears([self.query, self.key, self.value], [masters, encoded, value_inputs])
         scores = self.scores(atoms=keys, masters=queries, fragment=sharing.fragment)
         if not self.bounded:
             scores = scores - _largest(scores.detach(), sharing)  # or the exponential could overflow
 
         weighed = self.weigh(len(sharing), scores=scores, fragment=sharing.fragment)
-        alpha = Alpha(weighed["weights"], sharing.share(weighed["totals"]), sharing)
+        alpha = Alpha(weights=weighed["weights"], totals=sharing.share(weighed["totals"]), sharing=sharing)
         pooled = self.pool(len(sharing), weights=alpha.weights, values=values, fragment=sharing.fragment)
         return self.average(pooled["sums"], alpha), alpha
 
@@ -112,4 +118,5 @@ def _largest(scores: Tensor, sharing: Sharing) -> Tensor:  # [atoms, masters, he
         return scores.amax(0)
     index = sharing.fragment[:, None, None].expand_as(scores)
     zeros = scores.new_zeros(len(sharing), *scores.shape[1:])
-    return sharing.to_atoms(zeros.scatter_reduce(0, index, scores, "amax", include_self=False))
+    largest = zeros.scatter_reduce(0, index, scores, "amax", include_self=False)
+    return sharing.to_atoms(largest)

@@ -29,6 +29,8 @@ QUIET_START = 0.05  # of a residual update's weights, so that a new model starts
 
 
 class RangeState(NamedTuple):
+    """What the blocks share. Only the masters change from layer to layer."""
+
     sharing: Sharing
     edges: Edges
     encoding: Tensor  # [atoms, encoding] e_i
@@ -38,26 +40,43 @@ class RangeState(NamedTuple):
 
 
 class RangeBlock(nn.Module):
+    """One exchange: the masters read the atoms, and then the atoms read the masters."""
+
     def __init__(
-        self, options: RangeOptions, features: Irreps, environment: Irreps, cutoff: float, mean_neighbours: float
+        self,
+        options: RangeOptions,
+        features: Irreps,  # of the layer's output
+        environment: Irreps,  # of the layer's neighbour sum
+        cutoff: float,  # Å
+        mean_neighbours: float,  # of an atom in the training data
     ) -> None:
         super().__init__()
-        channels, width, encoding = features.count(SCALAR), options.master_channels, encoding_size(options)
+        channels = features.count(SCALAR)
+        width = options.master_channels
+        encoding_width = encoding_size(options)
+        direct_path = bool(options.direct_path)
         self.residual = options.residual
-        self.aggregate = Aggregate(options, channels, encoding)
+
+        self.aggregate = Aggregate(options, channels, encoding_width)
         self.master_norm = nn.LayerNorm(width)
-        self.master_activation = Activation((options.masters,), width, bool(options.direct_path))
-        self.broadcast = Broadcast(options, channels, encoding)
-        self.hidden = Linear(width, width)
+        self.master_activation = Activation((options.masters,), width, direct_path)
+
+        self.broadcast = Broadcast(options, channels, encoding_width)
+        self.hidden = Linear(width, width)  # W1
         self.atom_norm = nn.LayerNorm(width)
-        self.atom_activation = Activation((), width, bool(options.direct_path))
-        self.output = Linear(width, channels, start=QUIET_START if options.residual else 1.0)
+        self.atom_activation = Activation((), width, direct_path)
+        self.output = Linear(width, channels, start=QUIET_START if options.residual else 1.0)  # W2
+
         self.tensors = None
-        if options.master_degree:
-            self.tensors = MasterTensors(options, features, environment, encoding, cutoff, mean_neighbours, QUIET_START)
+        if options.master_degree > 0:
+            self.tensors = MasterTensors(
+                options, features, environment, encoding_width, cutoff, mean_neighbours, start=QUIET_START
+            )
 
     def forward(self, local: LayerOutput, state: RangeState) -> tuple[Features, RangeState]:
-        features, fragment = local.features, state.sharing.fragment
+        """From a layer's `local` output, the atoms' new features, and the `state` with the new masters."""
+        features = local.features
+        fragment = state.sharing.fragment
         scalars = features[SCALAR].flatten(1)
         encoded = torch.cat([scalars, state.encoding], dim=1)
 
@@ -76,56 +95,81 @@ class RangeBlock(nn.Module):
         if self.tensors is not None:
             features, overlaps = self.tensors.broadcast(atoms, beta, tensors, state.gate, fragment, features)
             message = message + overlaps
-        update = self.output(self.atom_activation(self.atom_norm(self.hidden(message)), message))
+        normalised = self.atom_norm(self.hidden(message))
+        update = self.output(self.atom_activation(normalised, message))
         scalars = scalars + update if self.residual else update
         return features | {SCALAR: scalars[:, None]}, state._replace(masters=masters)
 
+    def become_identity(self) -> None:
+        """Zero the maps that write to the atoms."""
+        writers = nn.ModuleList([self.output])
+        if self.tensors is not None:
+            writers.append(self.tensors.write_back)
+        for weight in writers.parameters():
+            nn.init.zeros_(weight)
+
 
 class Range(LongRange):
+    """A `RangeBlock` after each layer of the backbone that the options name, and the masters that they hand on."""
+
     def __init__(
         self,
         options: RangeOptions,
         *,
         backbone: Backbone,
-        cutoff: float,
-        atomic_numbers: Sequence[int],
-        mean_neighbours: float,
-        atom_range: Sequence[int],
+        cutoff: float,  # Å
+        atomic_numbers: Sequence[int],  # of the model's elements
+        mean_neighbours: float,  # of an atom in the training data
+        atom_range: Sequence[int],  # the fewest and the most atoms of a training structure
     ) -> None:
         super().__init__()
-        self.options, self.encoding, self.place_in_fragments = options, Encoding(options), FragmentPlacement()
         assert options.reach is not None
-        self.cutoff, self.reach = cutoff, options.reach
+        self.options = options
+        self.cutoff = cutoff
+        self.reach = options.reach
         self.molecules = bool(options.has_fragments and options.encode_molecules and self.uses_placement)
-        if self.molecules and (longest := longest_link(atomic_numbers)) > cutoff:
-            needs = "atoms, not beads" if longest == inf else f"a cutoff of {longest:.1f} Å for these elements' bonds"
-            raise InputError(f"encode_molecules needs {needs}. Leave that option out.")
+        if self.molecules:
+            _require_bonds_within(cutoff, atomic_numbers)
+
+        self.encoding = Encoding(options)
+        self.place_in_fragments = FragmentPlacement()
         self.masters = nn.Parameter(torch.randn(options.masters, options.master_channels))
         self.gate = None
         if options.size_gate and options.masters > 1:
             self.gate = SizeGate(options.masters, atom_range)
         self.blocks = nn.ModuleDict()
         for layer in options.followed_layers:
-            irreps = backbone.layer_irreps[layer], backbone.environment_irreps[layer]
-            self.blocks[str(layer)] = RangeBlock(options, *irreps, cutoff, mean_neighbours)
+            features = backbone.layer_irreps[layer]
+            environment = backbone.environment_irreps[layer]
+            self.blocks[str(layer)] = RangeBlock(options, features, environment, cutoff, mean_neighbours)
 
     @property
     def uses_placement(self) -> bool:
-        return bool(self.options.encoding or (self.options.solid_harmonics and self.options.master_degree))
+        """Whether anything reads the atoms' offsets from their centroid."""
+        uses_harmonics = self.options.solid_harmonics and self.options.master_degree > 0
+        return bool(self.options.encoding or uses_harmonics)
 
     def fragments(self, batch: Batch) -> Fragments | None:
-        return None if self.reach == inf or batch.pairs is None else batch.pairs.fragments
+        """Those of `batch` that each have their own masters. None if each structure has one set."""
+        if self.reach == inf or batch.pairs is None:
+            return None
+        return batch.pairs.fragments
 
     def start(self, batch: Batch, edges: Edges, features: Features) -> RangeState:
         sharing = Sharing(batch, self.fragments(batch))
         encoding, direction = self._encode(batch, sharing)
-        gate = None if self.gate is None else self.gate(batch.sizes, batch.pbc.any(1))[:, :, None]
-        return RangeState(sharing, edges, encoding, direction, gate, self.masters.expand(len(sharing), -1, -1))
+        gate = None
+        if self.gate is not None:
+            gate = self.gate(batch.sizes, periodic=batch.pbc.any(1))[:, :, None]
+        masters = self.masters.expand(len(sharing), -1, -1)
+        return RangeState(sharing, edges, encoding, direction, gate, masters)
 
     def exchange(
         self, layer: int, features: Features, local: LayerOutput, state: RangeState
     ) -> tuple[Features, RangeState]:
-        return self.blocks[str(layer)](local, state) if str(layer) in self.blocks else (local.features, state)
+        if str(layer) not in self.blocks:
+            return local.features, state
+        return self.blocks[str(layer)](local, state)
 
     def check(self, batch: Batch, domain: Domain | None) -> None:
         if domain is None:
@@ -135,35 +179,47 @@ class Range(LongRange):
         if self.reach == inf:
             domain.check_shapes(batch, self.cutoff)
         elif self.uses_placement and batch.pbc.any():
-            pairs = find_pairs(batch, self.cutoff, **self.grouping) if batch.pairs is None else batch.pairs
-            placed = pairs.molecules if self.molecules else pairs.fragments
-            assert placed is not None
-            if not self.molecules and placed.joining > self.cutoff:
-                domain.check_images(batch, placed)
-            domain.check_endless_fragments(placed)
+            self._check_centroids(batch, domain)
 
     def become_identity(self) -> None:
         if not self.options.residual:
             raise InputError("A block that replaces the features cannot begin as the identity. Set residual to true.")
         for block in self.blocks.children():
             assert isinstance(block, RangeBlock)
-            writers = [block.output] if block.tensors is None else [block.output, block.tensors.write_back]
-            for weight in nn.ModuleList(writers).parameters():
-                nn.init.zeros_(weight)
+            block.become_identity()
 
     def penalty(self) -> Tensor | float:
         return 0.0 if self.gate is None else self.gate.penalty()
 
+    def _check_centroids(self, batch: Batch, domain: Domain) -> None:
+        """In a cell, whatever has a centroid may meet its own image, which the encoding must have learned."""
+        pairs = find_pairs(batch, self.cutoff, **self.grouping) if batch.pairs is None else batch.pairs
+        placed = pairs.molecules if self.molecules else pairs.fragments
+        assert placed is not None
+        has_long_reach = not self.molecules and placed.joining > self.cutoff
+        if has_long_reach:
+            domain.check_images(batch, placed)
+        domain.check_endless_fragments(placed)
+
     def _encode(self, batch: Batch, sharing: Sharing) -> tuple[Tensor, Tensor | None]:  # as in `RangeState`
-        encoding, direction = self.masters.new_zeros(len(batch.positions), 0), None
+        encoding = self.masters.new_zeros(len(batch.positions), 0)
+        direction = None
         if self.uses_placement:
-            if self.molecules:
+            if self.molecules:  # the centroids are then those of molecules, though the masters belong to fragments
                 assert batch.pairs is not None
                 sharing = Sharing(batch, batch.pairs.molecules)
             placement = place_in_structures(batch) if self.reach == inf else self.place_in_fragments(batch, sharing)
-            gaussians, direction = self.encoding(placement, sharing.fragment, self.masters.dtype)
+            from_centroid, direction = self.encoding(placement, sharing.fragment, self.masters.dtype)
             if self.options.encoding:
-                encoding = gaussians
+                encoding = from_centroid
         if self.options.periodic_encoding:
             encoding = torch.cat([encoding, cell_waves(batch).to(encoding.dtype)], dim=1)
         return encoding, direction
+
+
+def _require_bonds_within(cutoff: float, atomic_numbers: Sequence[int]) -> None:
+    """Molecules are found among the backbone's pairs, so those must hold every bond, however stretched."""
+    longest = longest_link(atomic_numbers)
+    if longest > cutoff:
+        needs = "atoms, not beads" if longest == inf else f"a cutoff of {longest:.1f} Å for these elements' bonds"
+        raise InputError(f"encode_molecules needs {needs}. Leave that option out.")

@@ -26,7 +26,7 @@ class SoftmaxFormula:
         else:  # less the largest, or the exponential could overflow
             largest = scores[0]
             for score in scores[1:]:
-                largest = largest + rows.apply("relu", score - largest)
+                largest = largest + rows.apply("relu", score - largest)  # the greater of the two
             scores = scores - largest
         weights = rows.apply("exp", scores)
         rows.add("beta", weights * rows.apply("reciprocal", weights.sum(0)))
@@ -54,25 +54,33 @@ class MixFormula:
 
 
 class Broadcast(nn.Module):
-    def __init__(self, options: RangeOptions, channels: int, encoding: int) -> None:
+    """The attention of atoms, which have `channels` scalars h_i and `encoding_width` numbers e_i, over their choices.
+
+    The choices are the masters and the self-loop. β is the softmax over them of the scores
+
+        s_iI = a · σ(Q h_i + H_I K + E e_i)      s_ii = a · σ(K_self h_i).
+    """
+
+    def __init__(self, options: RangeOptions, channels: int, encoding_width: int) -> None:
         super().__init__()
-        width, heads = options.master_channels, options.heads
+        width = options.master_channels
+        heads = options.heads
         choices = options.masters + 1 if options.self_loop else options.masters
         self.heads = heads
         # With one choice, its weight is 1 and scores would be parameters without a gradient.
-        self.query = Linear(channels + encoding, width) if choices > 1 else None
+        self.query = Linear(channels + encoding_width, width) if choices > 1 else None  # Q and E
         if self.query is not None:
-            self.key = HeadLinear(heads, width)
+            self.key = HeadLinear(heads, width)  # K
             self.scores = Scores(options, options.self_loop)
             self.softmax = Kernel(SoftmaxFormula(choices, bool(options.bounded_scores)), heads)
         # own_key is the paper's Q + K_self, which only ever act as a sum.
         self.own_key = Linear(channels, width) if options.self_loop else None
-        self.own_value = Linear(channels, width) if options.self_loop else None
-        self.value = HeadLinear(heads, width)
-        self.factor = Linear(encoding, width) if encoding and options.encoded_values else None
-        self.mix = Kernel(
-            MixFormula(options.masters, heads, self.factor is not None, options.self_loop), width // heads
-        )
+        self.own_value = Linear(channels, width) if options.self_loop else None  # V_self
+        self.value = HeadLinear(heads, width)  # V
+        has_factor = encoding_width > 0 and bool(options.encoded_values)
+        self.factor = Linear(encoding_width, width) if has_factor else None  # E_b
+        formula = MixFormula(options.masters, heads, factor=has_factor, self_loop=options.self_loop)
+        self.mix = Kernel(formula, width // heads)
 
     def forward(
         self,
@@ -92,5 +100,9 @@ class Broadcast(nn.Module):
         else:
             scores = self.scores(atoms=queries, masters=self.key(masters), own=own_keys, fragment=fragment)
             beta = self.softmax(scores=scores)["beta"]
-        values = self.value(masters) if gate is None else self.value(masters) * gate
-        return self.mix(beta=beta, values=values, factor=factor, own=own_values, fragment=fragment)["message"], beta
+
+        values = self.value(masters)
+        if gate is not None:
+            values = values * gate
+        mixed = self.mix(beta=beta, values=values, factor=factor, own=own_values, fragment=fragment)
+        return mixed["message"], beta

@@ -12,12 +12,16 @@ from range_e3.long_range.masters.placement import Placement
 
 GAUSSIANS = 10
 LENGTH = 3.0  # Å, the unit of the radius
+LENGTH_FEATURES = 2  # 3 Å / ρ and its square
+SOFTENING = 0.01  # under the root of w_i, which would have a kink at the centroid
+ON_THE_CENTROID = 1e-20  # Å²; a smaller |u_i|² is rounding error
 
 
 def encoding_size(options: RangeOptions) -> int:
+    """How many numbers e_i has under these `options`."""
     size = 0
     if options.encoding:
-        size += GAUSSIANS + 2 if options.absolute_lengths else GAUSSIANS
+        size += GAUSSIANS + LENGTH_FEATURES if options.absolute_lengths else GAUSSIANS
     if options.periodic_encoding:
         size += WINDOWS
     return size
@@ -34,12 +38,13 @@ class EncodingFormula:
         inverse_radius = rows.read("inverse_radius", at="fragment")
         direction = rows.read("offsets", (3,)) * inverse_radius
         if self.smooth_radius:
-            squared = (direction * direction).sum(0) * 0.25 + 0.01
-            w = squared * rows.apply("rsqrt", squared)
+            squared = (direction * direction).sum(0) * 0.25 + SOFTENING
+            w = squared * rows.apply("rsqrt", squared)  # its root
         else:
             w = rows.read("published_w")
-        distances = rows.stack([w * (GAUSSIANS - 1) - centre for centre in range(GAUSSIANS)])
-        encoding = list(rows.apply("exp", distances * distances * -0.5))
+        # The Gaussians' centres lie evenly on [0, 1], and their width is their spacing.
+        from_centres = rows.stack([w * (GAUSSIANS - 1) - centre for centre in range(GAUSSIANS)])
+        encoding = list(rows.apply("exp", from_centres * from_centres * -0.5))
         if self.absolute_lengths:
             encoding += [inverse_radius * LENGTH, inverse_radius * inverse_radius * LENGTH**2]
         rows.add("encoding", rows.stack(encoding))
@@ -47,6 +52,8 @@ class EncodingFormula:
 
 
 class Encoding(nn.Module):
+    """`EncodingFormula`, in the form that `options` asks for. It has no weights."""
+
     def __init__(self, options: RangeOptions) -> None:
         super().__init__()
         self.smooth = bool(options.smooth_radius)
@@ -58,7 +65,8 @@ class Encoding(nn.Module):
         fragment: Tensor,  # [atoms]
         dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor]:  # e_i [atoms, encoding]; u_i / ρ [atoms, 3]
-        offsets, inverse_radius = placement.offsets.to(dtype), placement.inverse_radius.to(dtype)
+        offsets = placement.offsets.to(dtype)
+        inverse_radius = placement.inverse_radius.to(dtype)
         published_w = None if self.smooth else _published_w(offsets, fragment, len(inverse_radius))
         results = self.kernel(
             offsets=offsets, inverse_radius=inverse_radius, published_w=published_w, fragment=fragment
@@ -69,7 +77,8 @@ class Encoding(nn.Module):
 def _published_w(offsets: Tensor, fragment: Tensor, fragments: int) -> Tensor:  # [atoms, 1]
     """|u_i| / max |u_j|. On the centroid, up to rounding, it is zero and so is its gradient."""
     squared = offsets.square().sum(1, keepdim=True)
-    away = squared > 1e-20
-    distance = torch.where(away, squared, 1.0).sqrt() * away
+    away = squared > ON_THE_CENTROID
+    safe_square = torch.where(away, squared, 1.0)  # √0 has no gradient
+    distance = torch.where(away, safe_square.sqrt(), 0.0)
     largest = distance.new_zeros(fragments, 1).scatter_reduce(0, fragment[:, None], distance, "amax")
     return distance / torch.where(largest > 0, largest, 1.0)[fragment]

@@ -21,12 +21,17 @@ ENDLESS_GROUNDING = 1e30  # outweighs any conductance
 
 
 class Placement(NamedTuple):
+    """What the encoding is made from."""
+
     offsets: Tensor  # [atoms, 3] u_i in Å
     inverse_radius: Tensor  # [fragments, 1] 1 / ρ in 1/Å
 
 
 def place_in_structures(batch: Batch) -> Placement:
-    """For an infinite reach. Offsets along periodic directions are dropped, so this does depend on the pbc flags."""
+    """For an infinite reach, about the centroid of each structure of `batch`: ρ² = mean_i |u_i|² + 1 Å².
+
+    Offsets along periodic directions are dropped, so this does depend on the pbc flags.
+    """
     offsets = centroid_offsets(batch)
     mean_square = structure_mean(offsets.square().sum(1, keepdim=True), batch)
     return Placement(offsets, (mean_square + SMALLEST_SQUARE).rsqrt())
@@ -38,7 +43,9 @@ class OffsetFormula:
 
     def __call__(self, rows: Rows) -> None:
         share = rows.apply("reciprocal", rows.read("sizes", at="fragment"))
-        offset = rows.read("positions", (3,)) - rows.read("position_sums", (3,), at="fragment") * share
+        position = rows.read("positions", (3,))
+        centroid = rows.read("position_sums", (3,), at="fragment") * share
+        offset = position - centroid
         rows.add("offsets", offset)
         rows.add("squared_radius", ((offset * offset).sum(0) + SMALLEST_SQUARE) * share, at="fragment")
 
@@ -50,34 +57,48 @@ class FadeFormula:
     def __call__(self, rows: Rows) -> None:
         x = rows.read("squared_radius")
         excess = rows.apply("relu", x - FADING_SQUARE)
-        rows.add("inverse_radius", rows.apply("rsqrt", x + excess * excess * excess * FADING_SQUARE**-2))
+        faded = x + excess * excess * excess * FADING_SQUARE**-2
+        rows.add("inverse_radius", rows.apply("rsqrt", faded))
 
 
 class FragmentPlacement(nn.Module):
-    """In float64, like the positions."""
+    """The placement about each fragment's centroid. It has no weights, and is float64 like the positions."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.offsets, self.fade = Kernel(OffsetFormula()), Kernel(FadeFormula())
+        self.offsets = Kernel(OffsetFormula())
+        self.fade = Kernel(FadeFormula())
 
     def forward(self, batch: Batch, sharing: Sharing) -> Placement:
-        fragments, positions = sharing.fragments, batch.positions
+        """Of the atoms of `batch`, in the fragments of `sharing`."""
+        fragments = sharing.fragments
         assert fragments is not None
-        if fragments.image is not None:
+        positions = batch.positions
+        if fragments.image is not None:  # make each fragment whole across the faces of the cell
             positions = positions + batch.translations(fragments.image)
+
         if sharing.links is None:
-            sums = {"position_sums": sharing.sum(positions), "sizes": sharing.sizes.double()}
-            found = self.offsets(len(sharing), positions=positions, fragment=sharing.fragment, **sums)
-            offsets, squared_radius = found["offsets"], found["squared_radius"]
+            offsets, squared_radius = self._unlinked(positions, sharing)
         else:
-            offsets, squared_radius = _linked_placement(batch, positions, fragments, sharing)
+            offsets, squared_radius = _linked(batch, positions, fragments, sharing)
+
         inverse_radius = self.fade(squared_radius=squared_radius)["inverse_radius"]
         if fragments.endless is not None:
             inverse_radius = inverse_radius.masked_fill(fragments.endless[:, None], 0)
         return Placement(offsets, inverse_radius)
 
+    def _unlinked(self, positions: Tensor, sharing: Sharing) -> tuple[Tensor, Tensor]:  # as from `_linked`
+        found = self.offsets(
+            len(sharing),
+            positions=positions,
+            position_sums=sharing.sum(positions),
+            sizes=sharing.sizes.double(),
+            fragment=sharing.fragment,
+        )
+        return found["offsets"], found["squared_radius"]
 
-def _linked_placement(
+
+def _linked(
     batch: Batch,
     positions: Tensor,  # [atoms, 3], with each fragment whole
     fragments: Fragments,
@@ -89,26 +110,47 @@ def _linked_placement(
     φ = 1 / ρ² solves  μ_A φ_A + Σ_links g (φ_A - φ_B) = n_A,  with μ_A = Σ_i (|u_i|² + 1 Å²) + Σ_links g |δ|² / 2.
     """
     assert sharing.links is not None
-    pairs, first, second = sharing.links.pairs, sharing.first, sharing.second
-    sizes, g = sharing.sizes.double(), sharing.conductance[:, None]
-    if fragments.endless is not None:  # an endless fragment has no centroid to pull on, nor has one that joins it
-        finite = _solve_with_zero_where_endless(sharing, sizes[:, None], fragments)
-        g = g * finite[first] * finite[second]
-
-    winding = batch.translations(fragments.link_windings(), pairs.first)
-    pull = (g * winding).masked_fill((first == second)[:, None], 0)  # within one fragment the two ends cancel
-    centroids = sharing.network(sizes, g[:, 0]).solve(sharing.sum(positions) + sharing.to_both_ends(pull, -pull))
+    g = _conductance_between_finite(sharing, fragments)
+    winding = batch.translations(fragments.link_windings(), sharing.links.pairs.first)
+    centroids = _joint_centroids(positions, g, winding, sharing)
     offsets = positions - sharing.to_atoms(centroids)
 
-    mismatch = centroids[second] + winding - centroids[first]
+    mismatch = centroids[sharing.second] + winding - centroids[sharing.first]
     tension = g * mismatch.square().sum(1, keepdim=True) / 2
-    mu = sharing.sum(offsets.square().sum(1, keepdim=True) + SMALLEST_SQUARE) + sharing.to_both_ends(tension, tension)
+    spread = sharing.sum(offsets.square().sum(1, keepdim=True) + SMALLEST_SQUARE)
+    mu = spread + sharing.to_both_ends(tension, tension)
     phi = _solve_with_zero_where_endless(sharing, mu, fragments)
     return offsets, 1 / phi.clamp(min=1 / ENDLESS_SQUARE)
+
+
+def _conductance_between_finite(sharing: Sharing, fragments: Fragments) -> Tensor:  # [links, 1]
+    """g f_A f_B, where f solves the equation of φ with μ = n.
+
+    f falls from 1 to 0 as a fragment joins an endless one, which has no centroid to pull on.
+    """
+    g = sharing.conductance[:, None]
+    if fragments.endless is None:
+        return g
+    finite = _solve_with_zero_where_endless(sharing, sharing.sizes.double()[:, None], fragments)
+    return g * finite[sharing.first] * finite[sharing.second]
+
+
+def _joint_centroids(
+    positions: Tensor,  # [atoms, 3]
+    g: Tensor,  # [links, 1]
+    winding: Tensor,  # [links, 3] Å
+    sharing: Sharing,
+) -> Tensor:  # [fragments, 3]
+    """(diag(n) + Laplacian(g)) c = Σ_i r_i + Σ_links ± g winding, with + at a link's first end."""
+    to_own_image = sharing.first == sharing.second  # its two ends cancel, and would leave rounding error
+    pull = (g * winding).masked_fill(to_own_image[:, None], 0)
+    sources = sharing.sum(positions) + sharing.to_both_ends(pull, -pull)
+    return sharing.network(sharing.sizes.double(), g[:, 0]).solve(sources)
 
 
 def _solve_with_zero_where_endless(sharing: Sharing, mu: Tensor, fragments: Fragments) -> Tensor:  # [fragments, 1] both
     """x with μ_A x_A + Σ_links g (x_A - x_B) = n_A."""
     if fragments.endless is not None:
         mu = mu.masked_fill(fragments.endless[:, None], ENDLESS_GROUNDING)
-    return sharing.network(mu[:, 0], sharing.conductance).solve(sharing.sizes.double()[:, None])
+    network = sharing.network(mu[:, 0], sharing.conductance)
+    return network.solve(sharing.sizes.double()[:, None])

@@ -12,6 +12,8 @@ from range_e3.long_range.masters.block import Range, RangeState
 
 
 class BlockAttention:
+    """What one block computed in the model's last call."""
+
     alpha: Alpha
     beta: Tensor  # [atoms, masters + self-loop, heads]
     state: RangeState
@@ -19,26 +21,34 @@ class BlockAttention:
     def mean_alpha(self) -> Tensor:  # [atoms, masters, heads]
         """Σ_A (n_A / N) α_Ii of fragment A, for a batch of one structure. Γ is symmetric, so it is one more sharing."""
         weights, totals, sharing = self.alpha
-        factors = sharing.share(sharing.sizes[:, None, None] / totals) / len(weights)
+        atoms = len(weights)
+        factors = sharing.share(sharing.sizes[:, None, None] / totals) / atoms
         return weights * sharing.to_atoms(factors)
 
     def heard(self) -> Tensor:  # [atoms, masters, heads]
         """λ_I β_iI."""
-        beta, gate = self.beta[:, : self.state.masters.shape[1]], self.state.gate
-        return beta if gate is None else beta * self.state.sharing.to_atoms(gate)
+        _, masters, _ = self.state.masters.shape
+        beta = self.beta[:, :masters]  # without the self-loop
+        if self.state.gate is None:
+            return beta
+        return beta * self.state.sharing.to_atoms(self.state.gate)
 
 
 @contextmanager
 def recorded_attention(masters: Range) -> Iterator[dict[int, BlockAttention]]:
-    """By layer; filled by the model's next call."""
-
-    def record(attention: BlockAttention, name: str, module: nn.Module, inputs: Any, outputs: Any) -> None:
-        setattr(attention, name, outputs[1])
-
+    """The attention of each block of `masters`, by layer. The model's next call fills it."""
     found = {int(layer): BlockAttention() for layer in masters.blocks}
     with ExitStack() as hooks:
         for layer, attention in found.items():
             block = masters.blocks[str(layer)]
-            for part, name in (("aggregate", "alpha"), ("broadcast", "beta"), ("", "state")):
-                hooks.enter_context(block.get_submodule(part).register_forward_hook(partial(record, attention, name)))
+            sources = {"alpha": block.aggregate, "beta": block.broadcast, "state": block}
+            for name, module in sources.items():
+                assert isinstance(module, nn.Module)
+                hooks.enter_context(module.register_forward_hook(partial(_record, attention, name)))
         yield found
+
+
+def _record(attention: BlockAttention, name: str, module: nn.Module, inputs: Any, outputs: tuple[Any, Any]) -> None:
+    """Each of the watched modules returns its update, and then what is wanted here."""
+    _, wanted = outputs
+    setattr(attention, name, wanted)

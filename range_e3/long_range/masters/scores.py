@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from backbones.kernels import SHARED, Block, Kernel, Rows
 from range_e3.long_range.masters.options import RangeOptions
 
+LEAK = 0.01  # the slope of LeakyReLU below zero
+
 
 def bounded(rows: Rows, scores: Block, bound: float) -> Block:
-    """b tanh(s / b)."""
+    """b tanh(s / b), for the `scores` s and the `bound` b."""
     return rows.tanh(scores * (1 / bound)) * bound
 
 
@@ -32,14 +34,19 @@ class ScoreFormula:
         arguments = [master + atom for master in rows.read("masters", (self.masters, self.heads), at="fragment")]
         if self.self_loop:
             arguments.append(rows.read("own", (self.heads,)))
-        rows.add("scores", rows.stack([a * self.activate(rows, argument) for argument in arguments]), channelwise=False)
+        terms = [a * self.activate(rows, argument) for argument in arguments]
+        rows.add("scores", rows.stack(terms), channelwise=False)  # summed over the head's channels
 
     def activate(self, rows: Rows, block: Block) -> Block:
         """SiLU, or the published LeakyReLU."""
-        return rows.silu(block) if self.smooth else block * 0.01 + rows.apply("relu", block) * 0.99
+        if self.smooth:
+            return rows.silu(block)
+        return block * LEAK + rows.apply("relu", block) * (1 - LEAK)
 
 
 class Scores(nn.Module):
+    """s = a · σ(atom + master) in each head. With `self_loop`, a last score is a · σ(own)."""
+
     def __init__(self, options: RangeOptions, self_loop: bool) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(1, options.master_channels))

@@ -20,8 +20,19 @@ from backbones.linear import IrrepsLinear, Linear, add_features
 from range_e3.long_range.masters.aggregate import Alpha, Average
 from range_e3.long_range.masters.options import RangeOptions
 
-SOURCE, PROBE = 0, 1  # an atom's two roles: what it sends, and what it meets the field with
+# An atom has tensors in two roles: the source S that it sends, and the probe P that it meets the field with.
+SOURCE, PROBE = 0, 1
+ROLES = 2
+# Each is a sum of up to two gated terms.
+ENVIRONMENT, HARMONIC = 0, 1
+NEIGHBOUR_SUM_SCALE = 0.5  # over the root of the mean number of neighbours
+
 AtomOperands = dict[str, Tensor | None]
+"""What `_TensorFormula.atom_tensors` reads, by name."""
+
+
+def _terms(harmonics: bool) -> int:
+    return 2 if harmonics else 1
 
 
 @dataclass(frozen=True)
@@ -31,14 +42,17 @@ class _TensorFormula:
     harmonics: bool
 
     def atom_tensors(self, rows: Rows, role: int) -> dict[int, Block]:  # by degree, each [2 l + 1]
-        """(1 + gate) W A_i^(l) + gate' Y_l(u_i / ρ)."""
-        gates = rows.read("gates", (2, 2 if self.harmonics else 1, self.degree))[role]
-        degrees = range(1, self.degree + 1)
-        tensors = {l: (gates[0, l - 1] + 1) * rows.read(f"environment_{l}", (2 * l + 1, 2))[:, role] for l in degrees}
-        if not self.harmonics:
-            return tensors
-        solid = solid_harmonics(rows, rows.read("direction", (3,), channelwise=False), self.degree)
-        return {l: tensors[l] + gates[1, l - 1] * solid[l - 1] for l in degrees}
+        """(1 + gate) W A_i^(l) + gate' |u_i / ρ|^l Y_l(u_i), in the `role` of source or probe."""
+        gates = rows.read("gates", (ROLES, _terms(self.harmonics), self.degree))[role]
+        tensors = {}
+        for l in range(1, self.degree + 1):
+            gain = gates[ENVIRONMENT, l - 1] + 1
+            tensors[l] = gain * rows.read(f"environment_{l}", (2 * l + 1, ROLES))[:, role]
+        if self.harmonics:
+            direction = rows.read("direction", (3,), channelwise=False)
+            for l, harmonic in enumerate(solid_harmonics(rows, direction, self.degree), start=1):
+                tensors[l] = tensors[l] + gates[HARMONIC, l - 1] * harmonic
+        return tensors
 
 
 @dataclass(frozen=True)
@@ -70,44 +84,55 @@ class TensorMixFormula(_TensorFormula):
 
 
 class MasterTensors(nn.Module):
-    head_of_channel: Tensor
+    """The masters' tensors T_I^(l) in one block, for l = 1 to `options.master_degree`.
+
+    The block calls `describe_atoms` and `aggregate` in its first half, and `broadcast` in its second.
+    """
+
+    head_of_channel: Tensor  # [masters × tensor_channels] an index into [masters × heads]
 
     def __init__(
         self,
         options: RangeOptions,
-        features: Irreps,
-        environment: Irreps,
-        encoding: int,
-        cutoff: float,
-        mean_neighbours: float,
-        start: float,
+        features: Irreps,  # of the layer's output
+        environment: Irreps,  # of the layer's neighbour sum
+        encoding_width: int,
+        cutoff: float,  # Å
+        mean_neighbours: float,  # of an atom in the training data
+        start: float,  # the first size of the weights that write to the atoms' tensors
     ) -> None:
         super().__init__()
-        channels, width = features.count(SCALAR), options.tensor_channels
+        channels = features.count(SCALAR)
+        width = options.tensor_channels
         self.irreps = natural_irreps(options.master_degree)[1:]
-        invariants = len(self.irreps) * width
-        gates = 2 if options.solid_harmonics else 1
+        invariants = len(self.irreps) * width  # one for each degree and channel
+        own_widths = dict.fromkeys(self.irreps, width)
 
-        own, both_roles = dict.fromkeys(self.irreps, width), dict.fromkeys(self.irreps, 2 * width)
-        self.project = IrrepsLinear({irrep: count for count, irrep in environment}, both_roles)
+        # What an atom's source and probe are made from.
+        environment_widths = {irrep: count for count, irrep in environment}
+        self.project = IrrepsLinear(environment_widths, dict.fromkeys(self.irreps, ROLES * width))  # W
         missing = [irrep for irrep in self.irreps if irrep not in environment]
-        self.neighbour_sum = (
-            NeighbourSum(channels, 2 * width, missing, cutoff, 0.5 / mean_neighbours**0.5) if missing else None
-        )
-        self.gates = Linear(channels + encoding, 2 * gates * invariants)
-        self.partner = IrrepsLinear(own, own)
-        self.to_masters = Linear(invariants, options.master_channels)
-        self.to_atoms = Linear(invariants, options.master_channels)
-        outputs = {irrep: count for count, irrep in features if options.tensor_write_back}
-        self.write_back = IrrepsLinear(own, outputs, start=start)
+        self.neighbour_sum = None
+        if missing:
+            scale = NEIGHBOUR_SUM_SCALE / mean_neighbours**0.5
+            self.neighbour_sum = NeighbourSum(channels, ROLES * width, missing, cutoff, scale)
+        self.gates = Linear(channels + encoding_width, ROLES * _terms(options.solid_harmonics) * invariants)  # G, G'
+
+        # What the masters' tensors add to the masters' scalars, to the messages and to the atoms' tensors.
+        self.partner = IrrepsLinear(own_widths, own_widths)  # W'
+        self.to_masters = Linear(invariants, options.master_channels)  # W_H
+        self.to_atoms = Linear(invariants, options.master_channels)  # W_m
+        written_widths = {irrep: count for count, irrep in features} if options.tensor_write_back else {}
+        self.write_back = IrrepsLinear(own_widths, written_widths, start=start)  # W_l
 
         heads = torch.arange(options.masters * options.heads).repeat_interleave(width // options.heads)
         self.register_buffer("head_of_channel", heads, persistent=False)
-        common = (options.masters, options.master_degree, options.solid_harmonics)
+        pool = TensorPoolFormula(options.masters, options.master_degree, options.solid_harmonics)
         returned = tuple(irrep.l for irrep in self.write_back.irreps)
-        self.pool = Kernel(TensorPoolFormula(*common), width)
-        self.averages = nn.ModuleList(Average(options, width, (irrep.dim,)) for irrep in self.irreps)
-        self.mix = Kernel(TensorMixFormula(*common, returned), width)
+        mix = TensorMixFormula(options.masters, options.master_degree, options.solid_harmonics, returned)
+        self.pool = Kernel(pool, width)
+        self.averages = nn.ModuleList(Average(options, width, components=(irrep.dim,)) for irrep in self.irreps)
+        self.mix = Kernel(mix, width)
 
     def describe_atoms(
         self,
@@ -131,9 +156,12 @@ class MasterTensors(nn.Module):
         """
         sharing = alpha.sharing
         pooled = self.pool(len(sharing), weights=self._by_channel(alpha.weights), fragment=sharing.fragment, **atoms)
-        tensors = {irrep: self.averages[irrep.l - 1](pooled[f"sums_{irrep.l}"], alpha) for irrep in self.irreps}
-        products = [(tensors[irrep] * partner).sum(2) for irrep, partner in self.partner(tensors).items()]
-        return tensors, self.to_masters(torch.asinh(torch.cat(products, dim=-1)))
+        tensors = {}
+        for irrep, average in zip(self.irreps, self.averages, strict=True):
+            tensors[irrep] = average(pooled[f"sums_{irrep.l}"], alpha)
+
+        invariants = [(tensors[irrep] * partner).sum(2) for irrep, partner in self.partner(tensors).items()]
+        return tensors, self.to_masters(torch.asinh(torch.cat(invariants, dim=-1)))
 
     def broadcast(
         self,
@@ -150,7 +178,8 @@ class MasterTensors(nn.Module):
         masters = {f"masters_{irrep.l}": tensor for irrep, tensor in tensors.items()}
         mixed = self.mix(beta=self._by_channel(beta), fragment=fragment, **masters, **atoms)
         fields = {irrep: mixed[f"field_{irrep.l}"] for irrep in self.write_back.irreps}
-        return add_features(features, self.write_back(fields)), self.to_atoms(mixed["overlaps"])
+        features = add_features(features, self.write_back(fields))
+        return features, self.to_atoms(mixed["overlaps"])
 
     def _by_channel(self, weights: Tensor) -> Tensor:  # [atoms, masters or more, heads] → [atoms, masters × width]
         return weights.flatten(1).index_select(1, self.head_of_channel)

@@ -12,7 +12,7 @@ from backbones.kernels import Kernel, Rows
 from backbones.layers.geometry import CosineGeometry
 from backbones.linear import Linear, two_layers
 from data_lmdb import Batch
-from range_e3.long_range.axes import check_frame
+from range_e3.long_range.axes import check_axes
 from range_e3.long_range.base import LongRange
 from range_e3.long_range.domain import Domain
 from range_e3.long_range.p3m.mesh import check_coverage, mesh_pairs
@@ -20,21 +20,23 @@ from range_e3.long_range.p3m.options import P3MOptions
 
 GAUSSIANS = 32
 QUIET_START = 0.1  # of what the mesh adds to the atoms, so that a new model starts close to its backbone
-AXES = (0, 1, 2)
+MESH_AXES = (0, 1, 2)
 
 
 class MeshState(NamedTuple):
+    """The pairs of atoms and points, and the scalars on the mesh, which alone change from layer to layer."""
+
     atom: Tensor  # [pairs]
     point: Tensor  # [pairs]
-    nearness: Tensor  # [pairs, 1] the cosine cutoff
-    basis: Tensor  # [pairs, GAUSSIANS]
+    nearness: Tensor  # [pairs, 1] c(d), the cosine cutoff
+    basis: Tensor  # [pairs, GAUSSIANS] of d
     pbc: Tensor  # [structures, 3]
     mesh: Tensor  # [structures × points, channels]
 
 
 @dataclass(frozen=True)
 class TransferFormula:
-    """Σ_s f(d_st) c(d_st) x_s, from each sender s to its receiver t."""
+    """Σ_s f(d_st) c(d_st) x_s, from each sender s to its receiver t. A row is a pair."""
 
     def __call__(self, rows: Rows) -> None:
         weight = rows.read("filter") * rows.read("nearness", channelwise=False)
@@ -42,7 +44,10 @@ class TransferFormula:
 
 
 class Transfer(nn.Module):
-    """A SchNet convolution from atoms to points, or back, and a layer norm."""
+    """A SchNet convolution from atoms to points, or back, and a layer norm. It narrows `channels` to `width`.
+
+    y_t = LN(MLP(Σ_s f(d_st) c(d_st) W x_s)), with a learned filter f of the distance d.
+    """
 
     def __init__(self, channels: int, width: int) -> None:
         super().__init__()
@@ -52,76 +57,125 @@ class Transfer(nn.Module):
         self.after = two_layers(width, channels, channels)
         self.norm = nn.LayerNorm(channels)
 
-    def forward(self, values: Tensor, state: MeshState, sender: Tensor, receiver: Tensor, receivers: int) -> Tensor:
-        weights = {"filter": self.filter(state.basis), "nearness": state.nearness}
-        summed = self.kernel(receivers, values=self.before(values), sender=sender, receiver=receiver, **weights)["sums"]
-        return self.norm(self.after(summed))
+    def forward(
+        self,
+        values: Tensor,  # [senders, channels]
+        state: MeshState,
+        sender: Tensor,  # [pairs]
+        receiver: Tensor,  # [pairs]
+        receivers: int,
+    ) -> Tensor:  # [receivers, channels]
+        results = self.kernel(
+            receivers,
+            filter=self.filter(state.basis),
+            nearness=state.nearness,
+            values=self.before(values),
+            sender=sender,
+            receiver=receiver,
+        )
+        return self.norm(self.after(results["sums"]))
 
 
 class MeshConvolution(nn.Module):
-    """v_p = Σ_q u_q K_(p - q), circular, with a free matrix for each offset and so for each Fourier mode."""
+    """v_p = Σ_q u_q K_(p - q) over the points of `mesh`, circular. Each offset has a free `width` × `width` matrix."""
 
     def __init__(self, mesh: tuple[int, ...], width: int) -> None:
         super().__init__()
+        self.mesh = mesh
         self.weight = nn.Parameter(torch.randn(*mesh, width, width))
-        self.mesh, self.scale = mesh, (prod(mesh) * width) ** -0.5
+        self.scale = (prod(mesh) * width) ** -0.5
 
-    def forward(self, u: Tensor, pbc: Tensor) -> Tensor:  # [structures, *mesh, width], [structures, 3]
-        spectrum = torch.fft.rfftn(u.movedim(0, 3), dim=AXES)  # [*modes, structures, width]
+    def forward(
+        self,
+        u: Tensor,  # [structures, *mesh, width]
+        pbc: Tensor,  # [structures, 3]
+    ) -> Tensor:  # like `u`
+        """As a product of Fourier transforms. Structures with the same periodic axes share their K."""
+        spectrum = torch.fft.rfftn(u.movedim(0, 3), dim=MESH_AXES)  # [*modes, structures, width]
         mixed = torch.zeros_like(spectrum)
-        for pattern in {tuple(row) for row in pbc.tolist()}:
-            kernel = self.weight * self.scale
-            for axis in (axis for axis in AXES if not pattern[axis]):  # even, since this axis has an arbitrary sign
-                kernel = (kernel + kernel.flip(axis).roll(1, axis)) * 0.5**0.5
-            chosen = (pbc == pbc.new_tensor(pattern)).all(1, keepdim=True)
-            mixed = mixed + (spectrum * chosen) @ torch.fft.rfftn(kernel, dim=AXES)
-        return torch.fft.irfftn(mixed, s=self.mesh, dim=AXES).movedim(3, 0)
+        for periodic in {tuple(flags) for flags in pbc.tolist()}:
+            chosen = (pbc == pbc.new_tensor(periodic)).all(1, keepdim=True)
+            transfer = torch.fft.rfftn(self._matrices(periodic), dim=MESH_AXES)
+            mixed = mixed + torch.where(chosen, spectrum, 0.0) @ transfer
+        return torch.fft.irfftn(mixed, s=self.mesh, dim=MESH_AXES).movedim(3, 0)
+
+    def _matrices(self, periodic: tuple[bool, ...]) -> Tensor:  # [*mesh, width, width]
+        """K, made even along each open axis, since the sign of such an axis is arbitrary."""
+        matrices = self.weight * self.scale
+        for axis in MESH_AXES:
+            if not periodic[axis]:
+                mirrored = matrices.flip(axis).roll(1, axis)  # the offset 0 stays in its place
+                matrices = (matrices + mirrored) * 0.5**0.5
+        return matrices
 
 
 class MeshBlock(nn.Module):
+    """One layer's exchange between atoms and the points of `mesh`, which all have `channels` scalars.
+
+    With the scalars x of the points, and the layer's increment Δh of the atoms' scalars:
+
+        u = MLP(LN(x))      y = MLP(K ∗ u + skip u)      h ← h + to_atoms(y)      x ← x + y + to_mesh(Δh)
+    """
+
     def __init__(self, channels: int, mesh: tuple[int, ...]) -> None:
         super().__init__()
-        width = (channels + 1) // 2
+        width = _half(channels)
         self.lift = nn.Sequential(nn.LayerNorm(channels), two_layers(channels, width, width))
         self.convolution = MeshConvolution(mesh, width)
         self.skip = nn.Parameter(torch.ones(width))
         self.project = two_layers(width, width, channels)  # its first bias is also the convolution's
-        self.to_atoms, self.to_mesh = Transfer(channels, width), Transfer(channels, width)
+        self.to_atoms = Transfer(channels, width)
+        self.to_mesh = Transfer(channels, width)
         nn.init.constant_(self.to_atoms.norm.weight, QUIET_START)
 
     def forward(self, increment: Tensor, state: MeshState) -> tuple[Tensor, MeshState]:  # [atoms, channels] both
+        """From Δh, what the atoms' scalars gain, and the state with the new x."""
         u = self.lift(state.mesh)
-        v = self.convolution(u.view(len(state.pbc), *self.convolution.mesh, -1), state.pbc).reshape(u.shape)
-        mixed = self.project(v + self.skip * u)
-        update = self.to_atoms(mixed, state, state.point, state.atom, len(increment))
-        mesh = state.mesh + mixed + self.to_mesh(increment, state, state.atom, state.point, len(mixed))
-        return update, state._replace(mesh=mesh)
+        on_grid = u.view(len(state.pbc), *self.convolution.mesh, -1)
+        convolved = self.convolution(on_grid, state.pbc).reshape(u.shape)
+        mixed = self.project(convolved + self.skip * u)
+
+        update = self.to_atoms(mixed, state, sender=state.point, receiver=state.atom, receivers=len(increment))
+        from_atoms = self.to_mesh(increment, state, sender=state.atom, receiver=state.point, receivers=len(mixed))
+        return update, state._replace(mesh=state.mesh + mixed + from_atoms)
 
 
 class NeuralP3M(LongRange):
+    """A `MeshBlock` after each layer of `backbone` that `options` names. `cutoff` (Å) is the backbone's.
+
+    docs/rivals.md compares it with the original.
+    """
+
     def __init__(self, options: P3MOptions, *, backbone: Backbone, cutoff: float) -> None:
         super().__init__()
-        self.cutoff = cutoff
-        self.options, channels = options, backbone.layer_irreps[0].count(SCALAR)
         assert options.mesh is not None
+        self.cutoff = cutoff
+        self.options = options
         self.mesh = options.mesh
+        channels = backbone.layer_irreps[0].count(SCALAR)
         self.geometry = Kernel(CosineGeometry(0, GAUSSIANS, "gaussian"))
         self.empty = nn.Parameter(torch.randn(channels))  # a point with no atom in reach
-        layers = options.followed_layers
-        self.blocks = nn.ModuleDict({str(layer): MeshBlock(channels, self.mesh) for layer in layers})
+        self.blocks = nn.ModuleDict({str(layer): MeshBlock(channels, self.mesh) for layer in options.followed_layers})
         self.norm = nn.LayerNorm(channels)
-        self.output = two_layers(channels, (channels + 1) // 2, 1, QUIET_START)
+        self.output = two_layers(channels, _half(channels), 1, QUIET_START)
 
     def start(self, batch: Batch, edges: Edges, features: Features) -> MeshState:
-        scalars, points = features[SCALAR].flatten(1), len(batch) * prod(self.mesh)
-        atom, point, distance = mesh_pairs(batch, self.mesh, self.options.mesh_cutoff)
-        vectors = nn.functional.pad((distance / self.options.mesh_cutoff).to(scalars.dtype)[:, None], (0, 2))
-        geometry = self.geometry(vectors=vectors)
-        nearness, basis = geometry["harmonics"], geometry["basis"]
-        # The mean of the atoms in reach, weighted so that none enters with a jump.
-        total = self.empty.expand(points, -1).index_add(0, point, nearness * scalars.index_select(0, atom))
-        mesh = total / nearness.new_ones(points, 1).index_add(0, point, nearness)
-        return MeshState(atom, point, nearness, basis * GAUSSIANS**0.5, batch.pbc, mesh)
+        """x_p = (empty + Σ_i c(d_ip) h_i) / (1 + Σ_i c(d_ip)): a mean of the atoms, which none enters with a jump."""
+        scalars = features[SCALAR].flatten(1)
+        pairs = mesh_pairs(batch, self.mesh, self.options.mesh_cutoff)
+
+        # The backbones' geometry takes vectors in cutoffs, and its harmonic of degree 0 is the cosine cutoff.
+        scaled = (pairs.distance / self.options.mesh_cutoff).to(scalars.dtype)
+        along_x = nn.functional.pad(scaled[:, None], (0, 2))
+        geometry = self.geometry(vectors=along_x)
+        nearness = geometry["harmonics"]
+        basis = geometry["basis"] * GAUSSIANS**0.5  # few Gaussians are on at once
+
+        points = len(batch) * prod(self.mesh)
+        weighted = nearness * scalars.index_select(0, pairs.atom)
+        sums = self.empty.expand(points, -1).index_add(0, pairs.point, weighted)
+        totals = nearness.new_ones(points, 1).index_add(0, pairs.point, nearness)
+        return MeshState(pairs.atom, pairs.point, nearness, basis, batch.pbc, mesh=sums / totals)
 
     def exchange(
         self, layer: int, features: Features, local: LayerOutput, state: MeshState
@@ -129,17 +183,25 @@ class NeuralP3M(LongRange):
         if str(layer) not in self.blocks:
             return local.features, state
         scalars = local.features[SCALAR]
-        update, state = self.blocks[str(layer)]((scalars - features[SCALAR]).flatten(1), state)
+        increment = (scalars - features[SCALAR]).flatten(1)
+        update, state = self.blocks[str(layer)](increment, state)
         return local.features | {SCALAR: scalars + update[:, None]}, state
 
     def energy(self, state: MeshState) -> Tensor:
-        return self.output(self.norm(state.mesh)).view(len(state.pbc), -1).sum(1)
+        """Σ_p MLP(LN(x_p)) over each structure's points."""
+        of_points = self.output(self.norm(state.mesh))
+        return of_points.view(len(state.pbc), -1).sum(1)
 
     def check(self, batch: Batch, domain: Domain | None) -> None:
-        check_frame(batch, domain, self.cutoff)
+        check_axes(batch, domain, self.cutoff)
         check_coverage(batch, self.mesh, self.options.mesh_cutoff)
 
     def become_identity(self) -> None:
-        writers = [self.output[-1], *(block.get_submodule("to_atoms.norm") for block in self.blocks.children())]
-        for weight in nn.ModuleList(writers).parameters():
+        writers = nn.ModuleList(block.get_submodule("to_atoms.norm") for block in self.blocks.children())
+        writers.append(self.output[-1])
+        for weight in writers.parameters():
             nn.init.zeros_(weight)
+
+
+def _half(channels: int) -> int:
+    return (channels + 1) // 2
