@@ -1,13 +1,29 @@
 """Measure how much models change two molecules' energy and forces when they share a structure but are far apart."""
 
+from collections.abc import Sequence
+
+from data_lmdb import Structure
 from range_e3 import load
 from range_e3.analysis.additivity import additivity_errors
 from range_e3.cli import command_line
 from range_e3.cli.flags import add_read_options, given_read_options
 from range_e3.cli.parser import Parser
+from range_e3.model.force_field import ForceField
 from range_e3.model.reading import read_for
 from range_e3.report.tables import text_table
-from range_e3.studies.results import VariantResult, find_models, mean_and_spread, plus_minus
+from range_e3.studies.results import find_models, mean_and_spread, plus_minus
+
+MEV_PER_EV = 1000
+
+
+def error_cells(models: Sequence[ForceField], data: Sequence[Structure], gap: float) -> list[str]:
+    """The error of the energy and that of the forces, each as a mean and a spread over `models`."""
+    errors = [additivity_errors(model, data, gap).metrics() for model in models]
+    cells = []
+    for key in ("energy_rmse_per_atom", "forces_rmse"):
+        values = [MEV_PER_EV * metrics[key] for metrics in errors]
+        cells.append(plus_minus(*mean_and_spread(values)))
+    return cells
 
 
 def main() -> None:
@@ -23,12 +39,7 @@ def main() -> None:
             models = [load(path) for path in paths]
             data = read_for(models[0], arguments.data, require_labels=False, **given_read_options(arguments)).structures
             for gap in arguments.gaps:
-                errors = [additivity_errors(model, data, gap).metrics() for model in models]
-                result = VariantResult(name, [{"errors": {"pairs": metrics}} for metrics in errors])
-                columns = [
-                    mean_and_spread(result.values("pairs", key)) for key in ("energy_rmse_per_atom", "forces_rmse")
-                ]
-                rows.append([name, f"{gap:g}", *(plus_minus(*column) for column in columns), str(len(paths))])
+                rows.append([name, f"{gap:g}", *error_cells(models, data, gap), str(len(models))])
         print(text_table(rows))
 
 

@@ -1,28 +1,92 @@
 """Set a bead model against its priors alone: forces on held-out data, and dihedrals in MD beside the data's."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from ase.geometry import find_mic
+from jsonargparse import Namespace
+from scipy.spatial.distance import jensenshannon
 
 import range_e3
-from data_lmdb import InputError, Subset, open_data, require_new_folder, select
+from data_lmdb import InputError, Structure, Subset, open_data, require_new_folder, select
 from range_e3.cli import command_line
 from range_e3.cli.parser import Parser
 from range_e3.evaluation import error_table, evaluate
 from range_e3.md import MdConfig, Observables, run_md
 from range_e3.md.observables import dihedral
+from range_e3.model.force_field import ForceField
 from range_e3.report.plots import new_figure
 from range_e3.report.tables import text_table
 
-EDGES = np.linspace(-180, 180, 37)
+BIN_EDGES = np.linspace(-180, 180, 37)  # degrees
+STEPS_PER_FRAME = 250
+
+
+def with_and_without_network(path: str) -> dict[str, ForceField]:
+    model = range_e3.load(path)
+    if model.calibration.priors is None:
+        raise InputError(f"{path} is not a model of beads.")
+    priors = range_e3.load(path)
+    priors.calibration = replace(priors.calibration, energy_scale=0.0)  # the network's unit of energy
+    return {"model": model, "priors": priors}
+
+
+def md_config(arguments: Namespace, structures: int) -> MdConfig:
+    """The replicas start from frames that are evenly spaced among the data's `structures`."""
+    starts = np.linspace(0, structures - 1, arguments.replicas).astype(int)
+    return MdConfig(
+        timestep=arguments.timestep,
+        time=arguments.time,
+        replicas=arguments.replicas,
+        frames=tuple(starts.tolist()),
+        write_every=STEPS_PER_FRAME,
+        log_every=STEPS_PER_FRAME,
+        observe=Observables(dihedrals=tuple(arguments.dihedrals), skip=arguments.time / 10),
+    )
+
+
+def simulated_dihedrals(model: ForceField, start: str, folder: Path, config: MdConfig) -> np.ndarray:
+    """[frames, dihedrals] in degrees, from a run in `folder` that begins with the structures in `start`."""
+    model_file = folder.with_suffix(".safetensors")
+    range_e3.save(model, model_file)
+    run_md(model_file, start, folder, config)
+    table = np.loadtxt(folder / "observables.csv", delimiter=",", skiprows=1, encoding="utf-8")
+    _, times, *angles = table.T
+    return np.column_stack(angles)[times >= config.observe.skip]
+
+
+def dihedrals_in(data: Sequence[Structure], names: Sequence[str]) -> np.ndarray:  # [frames, dihedrals] degrees
+    beads = np.array([name.split("/") for name in names], dtype=int)  # [dihedrals, 4]
+    bonds = np.array([np.diff(structure.positions[beads], axis=1) for structure in data])
+    shortest, _ = find_mic(bonds.reshape(-1, 3), data[0].cell, data[0].pbc)
+    return dihedral(shortest.reshape(bonds.shape))
 
 
 def jensen_shannon(first: np.ndarray, second: np.ndarray) -> float:
-    """Of two histograms, in bits: 0 for the same distribution, 1 for disjoint ones."""
-    p, q = first / first.sum(), second / second.sum()
-    return sum(float(r[r > 0] @ np.log2(2 * r[r > 0] / (p + q)[r > 0])) for r in (p, q)) / 2
+    """The divergence of two histograms, in bits: 0 for the same distribution, 1 for disjoint ones."""
+    return float(jensenshannon(first, second, base=2)) ** 2  # SciPy gives its root
+
+
+def compare(angles: dict[str, np.ndarray], names: Sequence[str], out: Path) -> str:  # each [frames, dihedrals]
+    """Plot the distribution of each dihedral into `out`, and return a table of the divergences from the data's."""
+    simulated = [source for source in angles if source != "data"]
+    figure, panels = new_figure(len(names))
+    rows = [["Jensen-Shannon divergence (bits)", *simulated]]
+    for column, (panel, name) in enumerate(zip(panels, names, strict=True)):
+        reference, _ = np.histogram(angles["data"][:, column], BIN_EDGES, density=True)
+        panel.stairs(reference, BIN_EDGES, fill=True, color="0.8", label="data")
+        row = [name]
+        for source in simulated:
+            density, _ = np.histogram(angles[source][:, column], BIN_EDGES, density=True)
+            panel.stairs(density, BIN_EDGES, linewidth=1.5, label=source)
+            row.append(f"{jensen_shannon(density, reference):.3f}")
+        panel.set(xlabel=f"dihedral {name} (°)", ylabel="density", xticks=range(-180, 181, 90))
+        rows.append(row)
+    panels[0].legend()
+    figure.savefig(out / "dihedrals.png")
+    return text_table(rows)
 
 
 def main() -> None:
@@ -37,49 +101,19 @@ def main() -> None:
     parser.add_argument("--timestep", type=float, default=4.0, help="in fs")
     with command_line():
         arguments = parser.parse_args()
-        out, model, data = require_new_folder(arguments.out), range_e3.load(arguments.model), open_data(arguments.data)
-        if model.calibration.priors is None:
-            raise InputError(f"{arguments.model} is not a model of beads.")
-        priors = range_e3.load(arguments.model)
-        priors.calibration = replace(priors.calibration, energy_scale=0.0)  # the network's unit of energy
-        models, held_out = {"model": model, "priors": priors}, Subset(data, select(data, arguments.where))
-        print(error_table((name, evaluate(each, held_out)) for name, each in models.items()))
+        out = require_new_folder(arguments.out)
+        models = with_and_without_network(arguments.model)
+        data = open_data(arguments.data)
+        held_out = Subset(data, select(data, arguments.where))
+        print(error_table((name, evaluate(model, held_out)) for name, model in models.items()))
 
-        config = MdConfig(
-            timestep=arguments.timestep,
-            time=arguments.time,
-            replicas=arguments.replicas,
-            frames=tuple(np.linspace(0, len(data) - 1, arguments.replicas).astype(int).tolist()),
-            write_every=250,
-            log_every=250,
-            observe=Observables(dihedrals=tuple(arguments.dihedrals), skip=arguments.time / 10),
-        )
+        config = md_config(arguments, len(data))
         out.mkdir(parents=True, exist_ok=True)
         angles = {}
-        for name, each in models.items():
-            range_e3.save(each, out / f"{name}.safetensors")
-            run_md(out / f"{name}.safetensors", arguments.data, out / name, config)
-            table = np.loadtxt(out / name / "observables.csv", delimiter=",", skiprows=1, encoding="utf-8")
-            angles[name] = table[table[:, 1] >= config.observe.skip, 2:]
-        quartets = np.array([name.split("/") for name in arguments.dihedrals], dtype=int)
-        bonds = np.array([np.diff(structure.positions[quartets], axis=1) for structure in data])
-        angles["data"] = dihedral(find_mic(bonds.reshape(-1, 3), data[0].cell, data[0].pbc)[0].reshape(bonds.shape))
+        for name, model in models.items():
+            angles[name] = simulated_dihedrals(model, arguments.data, out / name, config)
+        angles["data"] = dihedrals_in(data, arguments.dihedrals)
         print("\n" + compare(angles, arguments.dihedrals, out))
-
-
-def compare(angles: dict[str, np.ndarray], names: list[str], out: Path) -> str:  # each [frames, dihedrals]
-    figure, axes = new_figure(len(names))
-    rows = [["Jensen-Shannon divergence (bits)", "model", "priors"]]
-    for column, (axis, title) in enumerate(zip(axes, names, strict=True)):
-        density = {name: np.histogram(found[:, column], EDGES, density=True)[0] for name, found in angles.items()}
-        axis.stairs(density["data"], EDGES, fill=True, color="0.8", label="data")
-        for name in ("model", "priors"):
-            axis.stairs(density[name], EDGES, linewidth=1.5, label=name)
-        axis.set(xlabel=f"dihedral {title} (°)", ylabel="density", xticks=range(-180, 181, 90))
-        rows.append([title, *(f"{jensen_shannon(density[name], density['data']):.3f}" for name in rows[0][1:])])
-    axes[0].legend()
-    figure.savefig(out / "dihedrals.png")
-    return text_table(rows)
 
 
 if __name__ == "__main__":

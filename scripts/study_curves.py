@@ -22,6 +22,10 @@ from range_e3.training.run_data import RunData
 BACKBONES = ["schnet", "painn", "so3krates", "nequip", "mace"]
 
 
+def name(backbone: str, method: str) -> str:
+    return f"{backbone} {method}"
+
+
 def read_scans(arguments: Namespace) -> dict[str, Any]:
     if bool(arguments.scan) == bool(arguments.move):
         raise InputError("Give either --scan, a file of labelled structures, or --move, an element to displace.")
@@ -31,28 +35,48 @@ def read_scans(arguments: Namespace) -> dict[str, Any]:
     if arguments.move:
         return rigid_scans(training, arguments.move, arguments.span)
     scan = files.open(arguments.scan)
-    if unknown := summarize(scan).elements.keys() - summarize(training).elements.keys():
+    unknown = summarize(scan).elements.keys() - summarize(training).elements.keys()
+    if unknown:
         raise InputError(f"{arguments.scan} holds {', '.join(sorted(unknown))}, which {data.train} lacks.")
     return scan_groups(scan, arguments.along, arguments.panels)
 
 
-def report(results: dict[str, VariantResult], arguments: Namespace) -> tuple[list[list[str]], Any]:
-    scans, along = read_scans(arguments), arguments.along if arguments.scan else "shift"
-    figure, axes = new_figure(len(arguments.backbones), 3.0, 2.8, rows=len(scans))
-    for axis, (title, backbone) in zip(axes, product(scans, arguments.backbones), strict=True):
-        runs = {method: results[f"{backbone} {method}"].runs for method in arguments.methods}
-        models = {method: [load(run) for run in folders] for method, folders in runs.items() if folders}
-        draw_scan(axis, models, scans[title], along, "label" if axis is axes[0] else None)
-        axis.set_title(printable(f"{backbone}, {title}"), parse_math=False)
-        axis.set_xlabel(printable(along), parse_math=False)
+def plot_curves(results: dict[str, VariantResult], arguments: Namespace) -> Any:
+    """A row of panels for each scan, and a column for each backbone."""
+    scans = read_scans(arguments)
+    along = arguments.along if arguments.scan else "shift"
+    figure, panels = new_figure(len(arguments.backbones), width=3.0, height=2.8, rows=len(scans))
+    for panel, (title, backbone) in zip(panels, product(scans, arguments.backbones), strict=True):
+        models = {}
+        for method in arguments.methods:
+            runs = results[name(backbone, method)].runs
+            if runs:
+                models[method] = [load(run) for run in runs]
+        has_legend = panel is panels[0]
+        draw_scan(panel, models, scans[title], along, "label" if has_legend else None)
+        panel.set_title(printable(f"{backbone}, {title}"), parse_math=False)
+        panel.set_xlabel(printable(along), parse_math=False)
+    return figure
 
+
+def error_rows(results: dict[str, VariantResult], arguments: Namespace) -> list[list[str]]:
+    """For each backbone, each method's force error, and then its ratio to that of the first method."""
     first, *others = arguments.methods
     rows = [["force RMSE (meV/Å)", *arguments.methods, *(f"{method} / {first}" for method in others)]]
     for backbone in arguments.backbones:
-        errors = [mean_and_spread(held_out(results[f"{backbone} {m}"], "forces_rmse")) for m in arguments.methods]
-        ratios = [f"{mean / errors[0][0]:.2f}" if mean and errors[0][0] else "-" for mean, _ in errors[1:]]
-        rows.append([backbone, *(plus_minus(*error) for error in errors), *ratios])
-    return rows, figure
+        means, cells = [], []
+        for method in arguments.methods:
+            mean, spread = mean_and_spread(held_out(results[name(backbone, method)], "forces_rmse"))
+            means.append(mean)
+            cells.append(plus_minus(mean, spread))
+        reference, *compared = means
+        ratios = [f"{mean / reference:.2f}" if mean and reference else "-" for mean in compared]
+        rows.append([backbone, *cells, *ratios])
+    return rows
+
+
+def report(results: dict[str, VariantResult], arguments: Namespace) -> tuple[list[list[str]], Any]:
+    return error_rows(results, arguments), plot_curves(results, arguments)
 
 
 def main() -> None:
@@ -67,8 +91,11 @@ def main() -> None:
     with command_line():
         arguments = parser.parse_args()
         read_scans(arguments)  # a mistake shows before the training
-        pairs = product(arguments.backbones, arguments.methods)
-        run_study(arguments, {f"{b} {method}": method_options(method, backbone=b) for b, method in pairs}, report)
+        variants = {
+            name(backbone, method): method_options(method, backbone=backbone)
+            for backbone, method in product(arguments.backbones, arguments.methods)
+        }
+        run_study(arguments, variants, report)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,11 @@ from range_e3.studies.methods import method_options
 from range_e3.studies.results import VariantResult, mean_and_spread, plus_minus
 from range_e3.training.splits import load_splits
 
+MEV_PER_EV = 1000
+
+ClassErrors = dict[str, dict[str, Any]]
+"""The metrics of one run, by the class of dimer."""
+
 
 def far_dimers(arguments: Namespace) -> Subset:
     test = load_splits(run_config(arguments).data).test
@@ -25,25 +30,34 @@ def far_dimers(arguments: Namespace) -> Subset:
     return test
 
 
+def over_seeds(runs: list[ClassErrors], key: str) -> dict[str, list[float]]:
+    """For each class, the error `key` of each run that has it, in meV."""
+    values = {}
+    for label in runs[0]:
+        errors = [run[label][key] for run in runs]
+        values[label] = [MEV_PER_EV * error for error in errors if error is not None]
+    return values
+
+
 def report(results: dict[str, VariantResult], arguments: Namespace) -> tuple[list[list[str]], Any]:
-    test, device = far_dimers(arguments), arguments.train.device
-    seeds = {
-        name: [evaluate(load(run, device=device), test, arguments.by)["groups"] for run in result.runs]
-        for name, result in results.items()
-        if result.runs
-    }
-    classes = list(next(iter(seeds.values()))[0])
-    figure, axes = new_figure(len(ERRORS), 5.0)
-    rows = [["", "variant", *classes]]
-    for axis, (key, title) in zip(axes, ERRORS.items(), strict=True):
-        errors = {
-            name: {kind: [1000 * run[kind][key] for run in runs if run[kind][key] is not None] for kind in classes}
-            for name, runs in seeds.items()
-        }
-        draw_bars(axis, errors, title)
-        axis.set_yscale("log")
-        rows += [[title, name, *(plus_minus(*mean_and_spread(v)) for v in by.values())] for name, by in errors.items()]
-    axes[0].legend()
+    test = far_dimers(arguments)
+    measured: dict[str, list[ClassErrors]] = {}
+    for name, result in results.items():
+        for run in result.runs:
+            model = load(run, device=arguments.train.device)
+            measured.setdefault(name, []).append(evaluate(model, test, arguments.by)["groups"])
+    first_run = next(iter(measured.values()))[0]
+
+    figure, panels = new_figure(len(ERRORS), width=5.0)
+    rows = [["", "variant", *first_run]]
+    for panel, (key, title) in zip(panels, ERRORS.items(), strict=True):
+        errors = {name: over_seeds(runs, key) for name, runs in measured.items()}
+        draw_bars(panel, errors, title)
+        panel.set_yscale("log")
+        for name, by_class in errors.items():
+            cells = [plus_minus(*mean_and_spread(values)) for values in by_class.values()]
+            rows.append([title, name, *cells])
+    panels[0].legend()
     return rows, figure
 
 

@@ -8,9 +8,8 @@ from jsonargparse import Namespace
 from range_e3.cli import command_line
 from range_e3.cli.flags import run_config
 from range_e3.cli.study import run_study, study_parser
-from range_e3.report.plots import new_figure
-from range_e3.studies.comparison import COSTS, ERRORS, comparison_rows, quantity, training_costs
-from range_e3.studies.figures import draw_lines
+from range_e3.studies.comparison import comparison_rows, training_costs
+from range_e3.studies.figures import plot_sweep
 from range_e3.studies.results import VariantResult
 
 GATES = {"gate": True, "no gate": False}
@@ -23,12 +22,10 @@ def name(masters: int, gate: str) -> str:
 
 def report(results: dict[str, VariantResult], arguments: Namespace) -> tuple[list[list[str]], Any]:
     costs = training_costs(results.values(), run_config(arguments))
-    figure, axes = new_figure(4, 3.3, 3.2)
-    for axis, (key, title) in zip(axes, (ERRORS | COSTS).items(), strict=True):
-        lines = {gate: {n: quantity(results[name(n, gate)], key, costs) for n in arguments.counts} for gate in GATES}
-        draw_lines(axis, lines, "masters", title)
-    axes[-1].legend()
-    return comparison_rows(results.values(), costs), figure
+    lines = {}
+    for gate in GATES:
+        lines[gate] = {count: results[name(count, gate)] for count in arguments.counts}
+    return comparison_rows(results.values(), costs), plot_sweep(lines, costs, "masters")
 
 
 def main() -> None:

@@ -16,10 +16,12 @@ from range_e3.studies.results import VariantResult
 
 def report(results: dict[str, VariantResult], arguments: Namespace) -> tuple[list[list[str]], Any]:
     costs = training_costs(results.values(), run_config(arguments))
-    figure, axes = new_figure(4, 3.0, 3.2)
-    for axis, (key, title) in zip(axes, (ERRORS | COSTS).items(), strict=True):
-        draw_bars(axis, {name: {"": quantity(result, key, costs)} for name, result in results.items()}, title)
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(results))
+    quantities = ERRORS | COSTS
+    figure, panels = new_figure(len(quantities), width=3.0, height=3.2)
+    for panel, (key, title) in zip(panels, quantities.items(), strict=True):
+        bars = {name: {"": quantity(result, key, costs)} for name, result in results.items()}  # one unnamed group
+        draw_bars(panel, bars, title)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(results))
     return comparison_rows(results.values(), costs), figure
 
 

@@ -7,12 +7,34 @@ from itertools import chain
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from range_e3.costs import Cost
+from range_e3.report.plots import new_figure
 from range_e3.report.tables import printable
+from range_e3.studies.comparison import COSTS, ERRORS, quantity
+from range_e3.studies.results import VariantResult
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 GROUP_WIDTH = 0.8  # of a group's bars together; the groups stand 1 apart
+
+
+def plot_sweep(
+    lines: Mapping[str, Mapping[float, VariantResult]],  # for each name and each x, the variant that was trained
+    costs: Mapping[str, Cost | None],  # by the name of the variant
+    x_label: str,
+) -> Figure:
+    """A panel for each error and each cost, against the option that the study varies."""
+    quantities = ERRORS | COSTS
+    figure, panels = new_figure(len(quantities), width=3.3, height=3.2)
+    for panel, (key, title) in zip(panels, quantities.items(), strict=True):
+        values = {}
+        for name, by_x in lines.items():
+            values[name] = {x: quantity(result, key, costs) for x, result in by_x.items()}
+        draw_lines(panel, values, x_label, title)
+    panels[-1].legend()
+    return figure
 
 
 def draw_lines(
