@@ -29,11 +29,11 @@ class UnusedOptionWarning(UserWarning):
 
 @dataclass(frozen=True)
 class Option:
-    """One field of a dataclass. Its `default` is `dataclasses.MISSING` if it has none."""
+    """One field of a dataclass. Its `default` is `dataclasses.MISSING` if a value is required."""
 
     name: str
     type: Any
-    default: Any = MISSING
+    default: Any = None
     limits: Within | None = None
 
     @property

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import range_e3
+from data_lmdb import InputError
 
 
 def test_a_saved_config_repeats_its_run_exactly_and_a_seed_keeps_the_split(run, train, tmp_path):
@@ -77,3 +78,41 @@ def test_every_recipe_parses(run, recipe):
     assert (
         status == 0 and yaml.safe_load(out)["train"]["epochs"] == yaml.safe_load(recipe.read_text())["train"]["epochs"]
     )
+
+
+def test_a_recipe_is_found_by_its_name(run):
+    flags = ["--data.train", "data", "--out", "run", "--print_config"]
+    by_path = run("train", "--config", Path(__file__).parents[1] / "scripts/configs/cumulene.yaml", *flags)
+    assert run("train", "--config", "cumulene", *flags) == by_path != run("train", *flags)
+
+
+@pytest.mark.parametrize(
+    ("options", "unused"),
+    [
+        ({"backbone": "painn", "edge_degree": 3}, "edge_degree"),
+        ({"long_range": "none", "masters": 2, "mesh": [4, 4, 4]}, "masters, mesh"),
+        ({"tensor_channels": 8}, "tensor_channels"),
+        ({"range_variant": "paper", "reach": 9}, "reach"),
+    ],
+)
+def test_an_option_without_effect_is_said_aloud(options, unused):
+    with pytest.warns(range_e3.UnusedOptionWarning, match=f"makes no use of {unused}\\.$"):
+        range_e3.build_model([1], channels=4, **options)
+
+
+def test_training_says_so_too_but_not_when_it_repeats_a_run(run, train, tmp_path):
+    error = train("--model.backbone", "schnet", "--train.dipole_weight", 5, "--train.stress_weight", 5)[2]
+    assert "makes no use of edge_degree, radial_widths" in error
+    assert "this model predicts no dipole" in error and "the training set has no stress" in error
+    train(out="first")
+    status, _, error = run("train", "--config", tmp_path / "first/config.yaml", "--out", tmp_path / "again")
+    assert status == 0 and "warning" not in error
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("channels", "many"), ("channels", True), ("channels", 2.5), ("zbl", 3), ("radial_widths", [0])]
+)
+def test_a_keyword_and_a_flag_get_the_same_message(train, name, value):
+    with pytest.raises(InputError, match=f"^{name} is") as refusal:
+        range_e3.build_model([1], **{name: value})
+    assert train(f"--model.{name}={value}")[2] == f"error: {refusal.value}\n"

@@ -107,7 +107,7 @@ def test_a_rival_block_can_be_attached_to_a_trained_model_without_changing_it(bu
 )
 def test_impossible_grids_are_refused(options):
     with pytest.raises(InputError, match="three numbers that make a grid"):
-        range_e3.ModelConfig(**options)
+        range_e3.ModelConfig(long_range="p3m" if "mesh" in options else "ewald", **options)
 
 
 def test_training_gives_a_long_cell_a_mesh_that_reaches_every_atom(run, shared, tmp_path):

@@ -111,6 +111,10 @@ def test_other_options_or_other_data_never_reuse_a_result(recipe, tmp_path):
         ({"model.heads": [4, 5]}, "'heads=5': 5 heads do not divide"),
         ({"model.heads": ["many"]}, "heads"),
         ({"model.heads": []}, "no values"),
+        ({"model.parity": [True, False]}, "would train the same model, since it makes no use of parity"),
+        ({"model.backbone": ["mace", "painn"], "model.edge_degree": [1, 2]}, "painn.* no use of edge_degree"),
+        ({"model.tensor_channels": [8, 16]}, "no use of tensor_channels"),
+        ({"model.long_range": ["none"], "model.masters": [1, 2]}, "no use of masters"),
         ({f"model.{n}": list(range(10)) for n in range(12)}, "past the limit"),
     ],
 )
@@ -140,6 +144,12 @@ def test_the_control_has_the_parameters_of_degree_two(recipe, backbone):
         counts[name] = sum(weight.numel() for weight in model.parameters())
     assert counts["local"] < counts["invariant"] < counts["degree-1"] < counts["degree-2"]
     assert counts["degree-2"] <= counts["invariant-wide"] < 1.06 * counts["degree-2"]
+
+
+def test_the_shipped_ablation_varies_only_what_matters(run, tmp_path):
+    flags = ["--config", ROOT / "scripts/studies/masters-ablation.yaml", "--data.train", SCAN, "--out", tmp_path]
+    status, out, _ = run("ablate", *flags, "--list")
+    assert status == 0 and len(out.splitlines()) > 3
 
 
 def test_compare_masters_lists_six_models_with_three_seeds(script, tmp_path):

@@ -10,7 +10,7 @@ from docstring_parser import parse_from_object
 from jsonargparse import Namespace
 
 from data_lmdb import ReadOptions
-from range_e3.cli.parser import Parser
+from range_e3.cli.parser import Parser, shown
 from range_e3.model.config import option_owners
 from range_e3.options import Option, options_in, plain, without_none
 from range_e3.recipes import RECIPES
@@ -84,17 +84,14 @@ def add_run_options(parser: Parser) -> None:
 
 def run_config(arguments: Namespace) -> RunConfig:
     """From the flags of `add_run_options`."""
-    return RunConfig.from_options(**{name: value for name, value in arguments.as_dict().items() if name in _RUN_KEYS})
-
-
-_RUN_KEYS = ("data", "model", "train", "out", "seed")
+    given = arguments.as_dict()
+    return RunConfig.from_options(given["data"], given["out"], given.get("model"), given["train"], given["seed"])
 
 
 def _owner_and_default(owner: str, option: Option) -> str:
     if option.default is None or option.default is MISSING:
         return owner
-    default = str(plain(option.default)).lower() if isinstance(option.default, bool) else plain(option.default)
-    return f"{owner or 'default'}: {default}"
+    return f"{owner or 'default'}: {shown(option.default)}"
 
 
 def _help_texts(settings: type) -> dict[str, str]:

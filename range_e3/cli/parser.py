@@ -1,13 +1,15 @@
 """A parser that takes options as people type them. It turns text into values; the library checks those."""
 
+import json
 import sys
+from argparse import SUPPRESS, Action
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_origin
 
 import yaml
-from jsonargparse import ArgumentParser, Namespace, get_loader
+from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace, get_loader
 
 from data_lmdb import InputError
 from range_e3.options import Option, plain
@@ -16,11 +18,26 @@ from range_e3.recipes import RECIPES
 _read_yaml = get_loader("yaml")
 
 
+class _Help(DefaultHelpFormatter):
+    """Each flag's text and default. The placeholder of its value says enough of the type."""
+
+    def _get_help_string(self, action: Action) -> str:
+        text = action.help or ""
+        if action.default in (None, SUPPRESS) or action.nargs == 0:
+            return text
+        return f"{text} [default: {shown(action.default).replace('%', '%%')}]"
+
+
+def shown(value: Any) -> str:
+    """As a user would type it."""
+    return value if isinstance(value, str) else json.dumps(plain(value), separators=(",", ":"))
+
+
 class Parser(ArgumentParser):
     """`-` and `_` are the same in a name, and flags override a config file wherever they stand."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__(*arguments, **settings)
+        super().__init__(*arguments, formatter_class=_Help, **settings)
         self.switches: set[str] = set()  # flags that mean true if no value follows
 
     def add_option(self, flag: str, option: Option, **settings: Any) -> None:

@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from data_lmdb import Batch, InputError, Structure, Subset, load_batches, plan_batches, require_new_folder, sizes_of
+from data_lmdb.splits.marks import mark_keys_among, set_named
 from range_e3.evaluation.errors import Errors
 from range_e3.evaluation.outputs import ParityPlot, append_predictions
 from range_e3.model.force_field import ForceField, Outputs
@@ -83,16 +84,16 @@ def evaluate(
         model: From `load` or `train`.
         data: A data file, a folder of shards, or a list of `Atoms` or of `Structure`s.
         group_by: A metadata key, "atoms", "charge" or "spin". The errors for each of its values are then under
-            "groups". By default it is "split", if the data has that key.
+            "groups". By default it is the key that marks the sets, such as "split", if the data has one.
         out: A new folder for errors.json, predictions.xyz and parity.png.
         where: A condition that the structures must meet.
         reading: Fields of `ReadOptions`, in place of those that the model was trained with.
     """
     folder = None if out is None else require_new_folder(out)
     model, structures, name = read_for(model, data, where, **reading)
-    keys = _check_all(model, structures, name)
-    if group_by is None and "split" in keys:  # one pooled row would mix trained and held-out structures
-        group_by = "split"
+    keys, mark_key = _check_all(model, structures, name)
+    if group_by is None:
+        group_by = mark_key  # one pooled row would mix trained and held-out structures
     if group_by is not None and group_by not in keys:
         raise InputError(f"{name} has no key {group_by!r} to group by. Choose one of {', '.join(sorted(keys))}.")
     if folder is not None:
@@ -121,10 +122,13 @@ def evaluate(
     return metrics
 
 
-def _check_all(model: ForceField, structures: Subset, name: str) -> set[str]:
-    """Returns the keys that they can be grouped by."""
+def _check_all(model: ForceField, structures: Subset, name: str) -> tuple[set[str], str | None]:
+    """Returns the keys that they can be grouped by, and the one among those that marks their sets."""
     keys: set[str] = set()
+    mark_keys: set[str] = set()
     for index, structure in zip(structures.indices, structures, strict=True):
         model.check(structure, f"{name}, structure {index}")
         keys.update(structure.properties())
-    return keys
+        metadata = structure.metadata
+        mark_keys.update(key for key in mark_keys_among(tuple(metadata)) if key == "split" or set_named(metadata[key]))
+    return keys, next(iter(mark_keys_among(tuple(sorted(mark_keys)))), None)

@@ -100,12 +100,12 @@ def energies(model: ForceField, structures: Sequence[Atoms]) -> np.ndarray:  # [
 
 
 def weight_gradients(model: ForceField, *structures: Atoms) -> dict[str, np.ndarray]:
-    """∂/∂w (Σ E² + Σ F² + Σ σ²) for each weight w by name, as training on these structures would need it."""
+    """∂/∂w (Σ E² + Σ F² + Σ σ² + ...) for each weight w by name, as training on these structures would need it."""
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     model.train()
     try:
-        energy, forces, stress = model(batch_of(*structures), stress=True)
-        loss = energy.square().sum() + forces.square().sum() + stress.square().sum()
+        outputs = model.predict(batch_of(*structures), stress=True)
+        loss = torch.stack([output.square().sum() for output in outputs.values()]).sum()
         gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
     finally:
         model.eval()

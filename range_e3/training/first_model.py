@@ -63,12 +63,21 @@ def first_model(config: RunConfig, splits: Splits) -> ForceField:
             model.check(structure, f"{path}, structure {index} (in the {name} set)")
             summaries[name].add(structure)
 
-    predicted = {"stress", *model.predict(collate([splits.train[0]]))}
+    predicted = predicted_labels(model, splits)
     for name in ("train", "valid"):
         _require_labels(name, summaries[name], predicted, config.loss_config())
     _warn_of_idle_weights(summaries["train"], predicted, config.loss_config())
     _describe_reach(model)
     return model
+
+
+def predicted_labels(model: ForceField, splits: Splits) -> list[str]:
+    """The labels that the `model` has an output for, as its first training structure shows."""
+    outputs = model.predict(collate([splits.train[0]]))
+    unknown = outputs.keys() - LABELS.keys()
+    if unknown:
+        raise InputError(f"The model predicts {', '.join(sorted(unknown))}, but the labels are {', '.join(LABELS)}.")
+    return [name for name in LABELS if name in outputs or name == "stress"]
 
 
 def _new_model(config: RunConfig, splits: Splits) -> tuple[ForceField, Summary]:

@@ -104,7 +104,7 @@ class Loss:
 
 def loss_option_owners() -> dict[str, type]:
     """The dataclasses of the built-in options and of every registered or installed term, by title."""
-    owners: dict[str, type] = {"label": _label_weights(tuple(LABELS.values())), "": LossOptions}
+    owners: dict[str, type] = {"default": _label_weights(tuple(LABELS.values())), "": LossOptions}
     return owners | {f"loss {name}": LOSS_TERMS.options_of(name) for name in LOSS_TERMS.names()}
 
 

@@ -21,7 +21,7 @@ from range_e3.runs.files import write_json
 from range_e3.runs.ranks import Ranks, join_ranks
 from range_e3.training.config import RunConfig
 from range_e3.training.feed import Feed
-from range_e3.training.first_model import first_model, with_inherited_settings
+from range_e3.training.first_model import first_model, predicted_labels, with_inherited_settings
 from range_e3.training.loop import Loop, Progress
 from range_e3.training.monitoring import Monitor, plot_learning_curve, require_tensorboard
 from range_e3.training.run_folder import RunFolder
@@ -112,12 +112,16 @@ def _check_options(config: RunConfig, speak: bool) -> None:
 
 def _begin(config: RunConfig, splits: Splits) -> Checkpoint:
     refuse_training_data_as_test(config.data, splits)
-    return Checkpoint(first_model(config, splits), tensors={}, values={"data": splits.fingerprint()})
+    model = first_model(config, splits)
+    return Checkpoint(model, tensors={}, values={"data": splits.fingerprint(predicted_labels(model, splits))})
 
 
 def _resume(folder: RunFolder, config: RunConfig, splits: Splits) -> Checkpoint:
     checkpoint = load_checkpoint(folder.checkpoint, fused=config.train.fused)
-    if checkpoint.values["data"] != splits.fingerprint():
+    is_same_data = False
+    with suppress(InputError):  # the model refuses a structure, so it has not trained on it
+        is_same_data = checkpoint.values["data"] == splits.fingerprint(predicted_labels(checkpoint.model, splits))
+    if not is_same_data:
         raise InputError(
             f"{folder.path} holds a run on other data. Give the same data to continue it, or choose another --out."
         )

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,13 +20,13 @@ from data_lmdb import (
     select,
     split_by,
 )
+from data_lmdb.splits.marks import SETS
 from range_e3.model.reading import Source
 from range_e3.training.config import DataConfig
 from range_e3.training.run_data import RunData
 
 logger = logging.getLogger(__name__)
 
-SETS = ("train", "valid", "test")
 HELD_OUT = ("test", "valid")  # in the order in which they are taken
 Marks = Mapping[str, np.ndarray]
 """The indices that the data itself marks for each set."""
@@ -45,10 +45,10 @@ class Splits(NamedTuple):
         """Each with its name."""
         return [(name, getattr(self, name)) for name in SETS]
 
-    def fingerprint(self) -> str:
-        """It changes with the content of any set."""
+    def fingerprint(self, labels: Collection[str]) -> str:
+        """It changes with the content of any set. Of the optional labels, it needs to cover only these `labels`."""
         isolated = repr(sorted(self.isolated_energies.items()))
-        return " ".join([*(fingerprint(data) for _, data in self.sets()), isolated])
+        return " ".join([*(fingerprint(data, labels) for _, data in self.sets()), isolated])
 
 
 def load_splits(config: DataConfig, in_memory: Mapping[str, Source] | None = None) -> Splits:
