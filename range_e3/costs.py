@@ -23,7 +23,7 @@ class Cost(NamedTuple):
 
 def model_step(model: ForceField, batch: Batch) -> Callable[[], None]:
     """Energy and forces, and in training mode the gradient of a loss on them. The neighbour search is left out."""
-    batch = model.with_pairs(batch).to(model.device)
+    batch = model.ready(batch).to(model.device)
 
     def step() -> None:
         energy, forces, _ = model(batch)

@@ -83,7 +83,7 @@ class Ours:
         from data_lmdb import Structure, collate
 
         batch = collate([Structure.from_atoms(atoms) for atoms in structures])
-        return self.model.with_pairs(batch).to(self.model.device)
+        return self.model.ready(batch).to(self.model.device)
 
     def forces(self, atoms: Atoms) -> Step:
         from range_e3.inference.predictor import Predictor

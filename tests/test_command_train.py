@@ -101,7 +101,7 @@ def test_a_warm_start_goes_on_from_a_local_model(train, tmp_path, frozen):
 
 
 def test_a_model_with_masters_goes_on_as_it_is(train, trained, tmp_path):
-    assert "cutoff is 5.0, but" in train("--train.warm_start", trained, "--model.cutoff", 5)[2]  # though a default
+    assert "cutoff is 5, but" in train("--train.warm_start", trained, "--model.cutoff", 5)[2]  # though a default
     assert "masters is 3, but the trained model has 2" in train("--train.warm_start", trained, "--model.masters", 3)[2]
     train("--train.warm_start", trained, "--train.learning_rate", 1e-9)
     best = min(row["valid_loss"] for row in log_of(trained))

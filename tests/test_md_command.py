@@ -18,6 +18,7 @@ from ase.build import molecule
 from ase.constraints import FixAtoms, FixBondLength, FixCartesian
 
 import range_e3
+from data_lmdb import ReadOptions
 
 ROOT = Path(__file__).parents[1]
 
@@ -83,7 +84,7 @@ def test_a_folder_of_another_run_is_refused_and_left_alone(md, build, tmp_path):
     assert md("run", "--steps", 10)[0] == 0
     before = contents(tmp_path / "run")
     ase.io.write(tmp_path / "other.xyz", molecule("CH3OH")[::-1])
-    assert "temperature 300.0, not 350.0" in md("run", "--temperature", 350)[2]
+    assert "temperature was 300.0, not 350.0" in md("run", "--temperature", 350)[2]
     assert "another structure" in md("run", start="other.xyz")[2]
     assert "not an empty folder" in md(".")[2]
     range_e3.save(build(dtype="float32"), tmp_path / "model.safetensors")
@@ -188,7 +189,7 @@ def test_what_would_run_wrongly_is_refused(md, tmp_path):
     assert "constraints other than fixed atoms" in md("run", start="rigid.traj")[2]
     assert md("run", "--steps", 1)[0] == 0
     model = range_e3.load(tmp_path)
-    model.calibration = replace(model.calibration, length_unit="Bohr")
+    model.calibration = replace(model.calibration, reading=ReadOptions(length_unit="Bohr"))
     range_e3.save(model, tmp_path / "model.safetensors")
     assert "--length-unit" in md("other")[2]
     assert "another model" in md("run", "--length-unit", "Angstrom")[2]

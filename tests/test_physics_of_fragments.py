@@ -109,7 +109,7 @@ def stretched(s):
 
 def kind(model, atoms):
     """What changes abruptly along a path: how many parts there are, and whether any are endless or linked."""
-    pairs = model.with_pairs(batch_of(atoms)).pairs
+    pairs = model.ready(batch_of(atoms)).pairs
     groupings = [parts for parts in (pairs.fragments, pairs.molecules) if parts is not None]
     return [(len(parts), parts.endless is None, parts.links is None) for parts in groupings]
 
@@ -206,7 +206,7 @@ def test_both_solvers_give_the_same_forces_stress_and_weight_gradients(build, mo
         gradients = torch.autograd.grad(sum(part.square().sum() for part in prediction), model.parameters())
         return [part.detach().numpy() for part in (*prediction, *gradients)]
 
-    assert network.is_dense(model.with_pairs(batch).pairs.fragments.links)
+    assert network.is_dense(model.ready(batch).pairs.fragments.links)
     dense = results()
     monkeypatch.setattr(network, "LARGEST_DENSE_GROUP", 0)
     for found, expected in zip(results(), dense, strict=True):
@@ -249,7 +249,7 @@ def collision(model, timestep, steps):
         totals.append((state.energy + state.kinetic_energy()).item())
         moved = replace(batch, positions=state.positions[0])
         assert_close(state.forces[0].numpy(), model(moved).forces.numpy())
-        fragments = model.with_pairs(moved).pairs.fragments
+        fragments = model.ready(moved).pairs.fragments
         kinds.add((len(fragments), fragments.links is not None))
     return np.array(totals), kinds
 

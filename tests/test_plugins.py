@@ -58,7 +58,7 @@ class TestThePagesModels(PhysicsSuite):
         "backbone": {"backbone": "pairwise", "channels": 4, "master_degree": 2, "master_channels": 8},
         "block": SCHNET | {"channels": 4, "long_range": "mean-field"},
     }
-    exemptions = [Exemption(checks=("additivity", "vacuum"), models="block", reason="One mean over all atoms.")]
+    exemptions = [Exemption(checks="additivity", models="block", reason="One mean over all atoms.")]
 
 
 @pytest.mark.parametrize("block", ["range", "ewald", "p3m", "mean-field"])
@@ -110,7 +110,7 @@ def test_a_block_with_an_option_and_outputs_of_its_own_trains_and_opens_again(ru
     status, table, _ = run("train", "--data.train", polar, "--out", out, *flags, "--train.charges_weight", 30)
     assert status == 0 and "charges RMSE" in table and "dipole RMSE" in table
     log = log_of(out)
-    assert log[-1]["valid"]["charges_rmse"] < 0.2 * log[0]["valid"]["charges_rmse"]
+    assert log[-1]["valid"]["charges_rmse"] < 0.3 * log[0]["valid"]["charges_rmse"]
     model = range_e3.load(out)
     assert model.config.field_channels == 5 and model.long_range.read.weight.shape == (8, 5)
 

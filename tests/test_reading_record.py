@@ -67,7 +67,7 @@ def test_every_route_gives_one_energy_after_prepare_and_train(run, train, boxed,
     assert on_file == range_e3.evaluate(model, ase.io.read(boxed, ":"), **({name: value} if is_needed_again else {}))
 
     # A user of ASE converts lengths, but keeps the cell that the file has.
-    atoms = ase.io.read(boxed)
+    atoms = ase.io.read(boxed, 0)
     atoms.set_cell(atoms.cell * (units.Bohr if name == "length_unit" else 1), scale_atoms=True)
     with_cell = open_data(boxed, ReadOptions(length_unit=value if name == "length_unit" else None))
     (loaded,) = load_batches(with_cell, [[0]], model.config.cutoff, **model.long_range.grouping)

@@ -147,7 +147,7 @@ def test_a_backward_pass_that_leaves_torch_is_found_out_at_the_first_call(build,
     model = range_e3.freeze(build(long_range="none"))
     replaying = Predictor(model, patience=0)
     for seed in range(3):
-        batch = model.with_pairs(batch_of(rattled(seed, cell=[9 + seed, 9, 9], pbc=True)))
+        batch = model.ready(batch_of(rattled(seed, cell=[9 + seed, 9, 9], pbc=True)))
         found = replaying(batch)
         as_padded = replace(batch, pairs=padded(batch.pairs, 8, 3.0))
         assert torch.equal(found.forces, model(as_padded).forces)
@@ -165,7 +165,7 @@ def test_the_check_passes_where_forces_are_all_rounding_and_draws_no_global_rand
 
 def test_a_structure_without_a_finite_result_neither_passes_nor_fails_a_tape(build):
     replaying = Predictor(range_e3.freeze(build()), patience=0)
-    batch = replaying.model.with_pairs(batch_of(rattled(0)))
+    batch = replaying.model.ready(batch_of(rattled(0)))
     assert replaying(replace(batch, positions=batch.positions * torch.nan)).energy.isnan()
     assert not replaying.tapes
     assert replaying(batch).energy.isfinite() and replaying.tapes

@@ -60,7 +60,7 @@ class Predictor:
 
     def __call__(self, batch: Batch, stress: bool = False) -> Prediction:
         """As `model(batch, stress)`."""
-        batch = self.model.with_pairs(batch)
+        batch = self.model.ready(batch)
         if not self.tape or not _suits_a_tape(batch):
             return self.model(batch, stress)
         assert batch.pairs is not None

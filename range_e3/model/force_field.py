@@ -86,7 +86,7 @@ class ForceField(nn.Module):
         F = -∂E/∂r, and σ = (∂E/∂ε) / V for a symmetric strain ε of positions and cell. In training mode, the results
         can be differentiated with respect to the weights.
         """
-        batch = self.with_pairs(batch)
+        batch = self.ready(batch)
         with torch.enable_grad():
             positions = batch.positions.detach().requires_grad_()
             variables, moved = [positions], replace(batch, positions=positions)
@@ -107,9 +107,9 @@ class ForceField(nn.Module):
 
     def energy(self, batch: Batch, watch: Watcher | None = None) -> Tensor:  # [structures] eV, float64
         """Without derivatives. `watch` is called after each layer."""
-        return self._run(self.with_pairs(batch), watch)[0]
+        return self._run(self.ready(batch), watch)[0]
 
-    def with_pairs(self, batch: Batch) -> Batch:
+    def ready(self, batch: Batch) -> Batch:
         """The batch as this model needs it: without cells if it was trained so, and with its pairs and fragments.
 
         Every route to an energy passes through here. If it has to search for pairs, it also checks the geometry.

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from range_e3.testing import laws, routes
-from range_e3.testing.structures import BALANCED, GENERAL, PERIODIC, STRUCTURES, SYMMETRIC
+from range_e3.testing.structures import BALANCED, GENERAL, PERIODIC, SYMMETRIC
 from range_e3.testing.subject import Subject
 
 OWN = "its own structures"  # stands for them in a check that takes none
 WITH_FORCES = (*GENERAL, *SYMMETRIC, "no edges")
-SHORTEST_GAP = STRUCTURES["no edges"].get_distance(0, 1)  # Å
 
 
 @dataclass(frozen=True)
@@ -26,8 +25,8 @@ class Check:
             if name == OWN:
                 self.function(subject)
                 continue
-            if name == "no edges" and self.compares_forces and subject.reach <= SHORTEST_GAP:
-                continue  # the model sees lone atoms, which have none
+            if name == "no edges" and self.compares_forces and not subject.results(name).forces.any():
+                continue  # lone atoms feel no force unless a block looks at their positions
             try:
                 self.function(subject, name)
             except Exception as error:

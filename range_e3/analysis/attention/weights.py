@@ -50,7 +50,7 @@ def attention_weights(model: ForceField, structure: Structure) -> dict[str, np.n
 def fragments_of(model: ForceField, structure: Structure) -> np.ndarray:  # [atoms]
     """Which set of the masters of `model` each atom of `structure` has, counted from 0."""
     assert isinstance(model.long_range, Range)
-    batch = model.with_pairs(collate([structure]))
+    batch = model.ready(collate([structure]))
     return Sharing(batch, model.long_range.fragments(batch)).fragment.numpy()
 
 
