@@ -8,6 +8,7 @@ from torch import Tensor
 
 
 def constant(values: Iterable[float], like: Tensor) -> Tensor:  # [values], with the dtype and device of `like`
+    """The same tensor for the same `values`, so do not change it."""
     return _cached(tuple(values), like.dtype, like.device)
 
 

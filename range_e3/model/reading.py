@@ -107,7 +107,7 @@ def has_keys_and_units(source: Source) -> bool:
     return len(source) > 0 and isinstance(source[0], Atoms)
 
 
-def listed(source: Any) -> Source:
+def listed(source: Any) -> Any:
     """A single structure, or an iterator such as that of `ase.io.iread`, as a list."""
     if isinstance(source, Atoms | Structure):
         return [source]
