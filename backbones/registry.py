@@ -1,6 +1,7 @@
 """Parts by name. Configs and model files hold the name, and never a path to import."""
 
 import inspect
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import field, make_dataclass
 from importlib.metadata import entry_points
@@ -30,7 +31,7 @@ class Registry(Generic[Part]):
     The part's options are the fields of its argument `options`, a subclass of `options_base`. If it has no such
     argument, its other keywords are its options.
 
-    `kind` is the option that picks a part, and `entry_point_group` is where installed packages announce theirs.
+    `kind` is what messages call such a part, and `entry_point_group` is where installed packages announce theirs.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Registry(Generic[Part]):
         self.entries = {name: _Entry(part, self._declared_options(part)) for name, part in built_in.items()}
 
     def register(self, name: str, part: type[Part]) -> None:
+        """Let `name` stand for the class `part`."""
         if name in self.built_in:
             raise ValueError(f"{name!r} is a built-in {self.kind}, and stored files rely on that. Choose another name.")
         self.entries[name] = _Entry(part, self._declared_options(part))
@@ -61,6 +63,16 @@ class Registry(Generic[Part]):
     def options_of(self, name: str) -> type[Options]:
         """The dataclass of that part's options."""
         return self._entry(name).options
+
+    def all_options(self) -> dict[str, type[Options]]:
+        """By name. An installed part that fails to load is left out, so that it stops only those who use it."""
+        options = {}
+        for name in self.names():
+            try:
+                options[name] = self.options_of(name)
+            except OptionError as error:
+                warnings.warn(str(error), stacklevel=1)
+        return options
 
     def create(self, name: str, options: Options, supplied: Mapping[str, Any]) -> Part:
         """Call that part's constructor with the `options` and the `supplied` values that it names."""
@@ -77,7 +89,11 @@ class Registry(Generic[Part]):
                     f"{self.kind} is {name!r}, but must be one of {', '.join(self.names())}. "
                     "For one of your own, install its package or register it first."
                 )
-            self.register(name, installed[name].load())
+            try:
+                self.register(name, installed[name].load())
+            except Exception as error:  # importing another package can raise anything
+                source = installed[name].value
+                raise OptionError(f"The {self.kind} {name!r} cannot be loaded from {source}: {error!r}") from error
         return self.entries[name]
 
     def _declared_options(self, part: type[Part]) -> type[Options]:
@@ -106,8 +122,14 @@ def _as_field(keyword: inspect.Parameter) -> tuple[str, Any, Any]:
     default = keyword.default
     if isinstance(default, tuple | list):
         return keyword.name, tuple[Any, ...], field(default=tuple(default))
-    kind = next((kind for kind in (keyword.annotation, type(default)) if kind in _SCALARS), Any)
-    return keyword.name, kind, field() if default is keyword.empty else field(default=default)
+    kind: Any = Any
+    if keyword.annotation in _SCALARS:
+        kind = keyword.annotation
+    elif type(default) in _SCALARS:
+        kind = type(default)
+    if default is keyword.empty:
+        return keyword.name, kind, field()
+    return keyword.name, kind, field(default=default)
 
 
 BACKBONES: Registry[Backbone] = Registry(

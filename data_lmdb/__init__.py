@@ -5,7 +5,7 @@ from data_lmdb.catalogue.named_sets import NAMED_SETS
 from data_lmdb.errors import InputError, require_new_folder
 from data_lmdb.labels import LABELS, Label
 from data_lmdb.loading.batches import load_batches
-from data_lmdb.loading.opening import open_data
+from data_lmdb.loading.opening import DataSource, open_data
 from data_lmdb.loading.planning import plan_batches
 from data_lmdb.neighbours.search import check_neighbours, find_pairs
 from data_lmdb.options import ReadOptions, adjust
@@ -22,6 +22,7 @@ __all__ = [
     "LABELS",
     "NAMED_SETS",
     "Batch",
+    "DataSource",
     "Dataset",
     "Fragments",
     "InputError",

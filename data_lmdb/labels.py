@@ -1,6 +1,6 @@
 """The table of labels, which drives readers, records, batches and summaries, and the weights of labels.
 
-To add a label, add a row to `LABELS` and a field of the same name to `Structure`.
+To add a label, add a row to `_ROWS` and a field of the same name to `Structure`.
 """
 
 import math
@@ -30,6 +30,8 @@ class Label:
     own_units: Mapping[str, float] = field(default_factory=dict)
     ase_name: str | None = None  # among the results of an ASE calculator, if ASE can write it to xyz from there
     weight_aliases: tuple[str, ...] = ()  # what stands for its name in the key of a weight
+    extensive: bool = False  # it grows with the structure, so its errors are also given, and are trained, per atom
+    loss_weight: float = 1.0  # the default of train.NAME_weight
     # Every batch has an essential label, and a malformed one is an error. Any other is dropped if it is malformed.
     essential: bool = False
 
@@ -71,6 +73,8 @@ _ROWS = (
         energy_power=1,
         spellings=(*_with_prefixes("energy"), "total_energy", "totenergy"),
         ase_name="energy",
+        extensive=True,
+        loss_weight=10.0,
         essential=True,
     ),
     Label(
@@ -94,6 +98,7 @@ _ROWS = (
         length_power=-3,
         spellings=_with_prefixes("stress", "virial", "virials"),
         ase_name="stress",
+        loss_weight=100.0,
         weight_aliases=("virial", "virials"),
         essential=True,
     ),

@@ -47,8 +47,10 @@ class Option:
             given = given.tolist()
         if isinstance(given, os.PathLike):
             given = os.fspath(given)
-        refusal = InputError(f"{self.name} is {given!r}, but must be {' or '.join(map(_describe, self.alternatives))}.")
-        if isinstance(given, bool) and not {bool, Any} & set(self.alternatives):  # pydantic would take it for 0 or 1
+        expected = " or ".join(map(_describe, self.alternatives))
+        refusal = InputError(f"{self.name} is {given!r}, but must be {expected}.")
+        takes_a_switch = bool in self.alternatives or Any in self.alternatives
+        if isinstance(given, bool) and not takes_a_switch:  # pydantic would take it for 0 or 1
             raise refusal
         try:
             value = self._converter.validate_python(given)
@@ -111,7 +113,7 @@ def pick_options(settings: type[Settings], given: Mapping[str, Any]) -> Settings
 
 
 def refuse_unknown(given: Mapping[str, Any], known: Mapping[str, Any], section: str) -> None:
-    """Raise an `InputError` for the first of the `given` names that is not `known`."""
+    """Raise an `InputError` for the first of the `given` names that is not `known` in this `section` of a config."""
     for name in given:
         if name not in known:
             similar = get_close_matches(str(name), known, n=1)

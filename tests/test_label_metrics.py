@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import range_e3
-from data_lmdb import LABELS, Dataset, Structure, collate, prepare
+from data_lmdb import LABELS, Dataset, InputError, Structure, collate, prepare
 from range_e3.evaluation import Errors, error_table
 from range_e3.training.loss import LossConfig
 
@@ -54,7 +54,12 @@ def test_weights_enter_the_loss_and_only_a_zero_enters_the_metrics(build, name):
     assert loss.sum_of_means(loss.totals(outputs, batch), loss.counts(batch)).item() == pytest.approx(expected)
 
 
-def test_an_output_of_the_wrong_shape_is_not_broadcast():
-    batch = collate([Structure(numbers=[1, 1], positions=np.eye(2, 3), charges=np.array([0.1, -0.1]))])
-    with pytest.raises(ValueError, match=r"charges has the shape \[2, 1\], but needs \[2\]"):
-        Errors().add({"charges": torch.zeros(2, 1)}, batch)
+@pytest.mark.parametrize(
+    ("name", "shape", "message"),
+    [("charges", (2, 1), r"charges has the shape \[2, 1\], but needs \[2\]"), ("alpha", (1,), "predicts alpha, but")],
+)
+def test_an_output_that_is_no_label_or_has_another_shape_is_refused(build, name, shape, message):
+    model = build(long_range="none")
+    model.long_range.outputs = lambda state: {name: torch.zeros(shape)}
+    with pytest.raises(InputError, match=message):
+        model.predict(collate([Structure(numbers=[1, 1], positions=np.eye(2, 3))]))

@@ -175,6 +175,25 @@ def test_a_check_fails_its_flaw(check):
         CHECKS[check](flawed(FLAWS[check]))
 
 
+@pytest.mark.parametrize(
+    ("name", "wrong"),
+    [
+        ("dipole", lambda batch: over_atoms(batch, batch.numbers.double())[:, None].expand(-1, 3)),
+        ("charges", lambda batch: batch.positions.norm(dim=1)),
+        ("charges", lambda batch: torch.arange(len(batch.numbers))),
+        ("born_charges", lambda batch: torch.eye(3).expand(len(batch.numbers), 3, 3) * len(batch)),
+    ],
+    ids=["does not turn", "sees the origin", "sees the order", "sees the batch"],
+)
+def test_outputs_fails_a_wrong_one(name, wrong):
+    def prepare(model):
+        model.long_range.start = lambda batch, edges, features: batch
+        model.long_range.outputs = lambda batch: {name: wrong(batch)}
+
+    with pytest.raises(Violation, match=name):
+        CHECKS["outputs"](Subject(LOCAL, prepare))
+
+
 def test_coupling_fails_masters_that_write_nothing():
     def silence(model):
         perturb(model)
@@ -194,7 +213,7 @@ def test_model_file_fails_a_model_with_state_that_is_not_saved():
 
 
 def test_every_check_is_shown_to_fail_and_is_documented():
-    assert set(CHECKS) == {*FLAWS, "coupling", "model_file"}
+    assert set(CHECKS) == {*FLAWS, "coupling", "model_file", "outputs"}
     table = PAGE[PAGE.index("## The checks") : PAGE.index("## Exemptions")]
     assert set(re.findall(r"`(\w+)`", table)) == set(CHECKS)
 
@@ -203,7 +222,7 @@ def test_every_check_is_shown_to_fail_and_is_documented():
     ("flaw", "expected"),
     [
         (sound, set()),
-        (with_a_favoured_axis, {"rotation", "float32"}),  # the latter turns a model that is cast up
+        (with_a_favoured_axis, {"rotation", "outputs", "float32"}),  # the latter turns a model that is cast up
         (chiral, {"inversion"}),
         (with_a_force_jump_at_the_cutoff, {"continuity", "parting"}),
         (not_extensive, {"supercell", "additivity"}),

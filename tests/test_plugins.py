@@ -165,6 +165,16 @@ def test_a_backbone_may_name_another_parts_option_and_have_keywords_that_are_non
     assert replace(model.config, heads=8).backbone_options.heads == 8
 
 
+def test_a_broken_plug_in_stops_only_those_who_use_it(train, tmp_path, monkeypatch):
+    (tmp_path / "broken-1.dist-info").mkdir()
+    (tmp_path / "broken-1.dist-info/METADATA").write_text("Name: broken\nVersion: 1\n")
+    (tmp_path / "broken-1.dist-info/entry_points.txt").write_text("[range_e3.long_range]\nbroken = absent:Block\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    status, _, error = train("--model.long_range", "broken")
+    assert status == 1 and "error: The long_range 'broken' cannot be loaded from absent:Block" in error
+    assert train()[0] == 0
+
+
 def test_built_in_names_cannot_be_taken():
     with pytest.raises(ValueError, match="built-in"):
         range_e3.register_backbone("mace", importlib.import_module("pairwise").Pairwise)

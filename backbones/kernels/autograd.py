@@ -22,8 +22,12 @@ def wanted_gradients(ctx: Any) -> tuple[bool, ...]:
     differentiable = ctx.needs_input_grad[1:]
     if not torch.is_grad_enabled():
         return differentiable
-    nodes = iter([node for node, _ in ctx.next_functions if node is not None])  # one for each differentiable input
-    return tuple([is_differentiable and backward_will_run(next(nodes)) for is_differentiable in differentiable])
+    places = [place for place, is_differentiable in enumerate(differentiable) if is_differentiable]
+    nodes = [node for node, _ in ctx.next_functions if node is not None]  # one for each of those places
+    wanted = [False] * len(differentiable)
+    for place, node in zip(places, nodes, strict=True):
+        wanted[place] = backward_will_run(node)
+    return tuple(wanted)
 
 
 def given_gradients(gradients: Sequence[Tensor | None]) -> tuple[bool, ...]:
@@ -32,7 +36,7 @@ def given_gradients(gradients: Sequence[Tensor | None]) -> tuple[bool, ...]:
 
 
 def shapes_of(tensors: Sequence[Tensor | None]) -> Shapes:
-    """Those of the tensors' gradients too."""
+    """The shape of each tensor, which its gradient has too; None for an absent one."""
     return [None if tensor is None else tensor.shape for tensor in tensors]
 
 
@@ -68,6 +72,7 @@ class Fused:
         ]
 
     def __call__(self, operands: Mapping[str, Any], output_rows: int | None) -> dict[str, Tensor]:
+        """The outputs. `output_rows` is the length of those that an index picks rows of."""
         inputs = [operands[name] for name in self.inputs]
         indices = [operands[name].contiguous() for name in self.indices]
         rows = indices[0].shape[0] if indices else inputs[0].shape[0]

@@ -10,7 +10,7 @@ import numpy as np
 
 from data_lmdb.catalogue.downloads import download, download_member
 from data_lmdb.errors import InputError
-from data_lmdb.readers.files import Source, Splitter
+from data_lmdb.readers.files import SourceFile, Splitter
 from data_lmdb.readers.formats import read_raw
 from data_lmdb.spellings import as_number
 from data_lmdb.structure import Structure
@@ -28,13 +28,13 @@ class RemoteFile(NamedTuple):
     member: str | None = None  # the file within a tar archive
 
 
-def fetch_set(name: str) -> list[Source]:
+def fetch_set(name: str) -> list[SourceFile]:
     """The files of a named set. Those that the cache lacks are downloaded."""
     sources = []
     for url, plan_split, member in NAMED_SETS[name]:
         path = download_member(url, member, member.replace("/", "-")) if member else download(url)
         try:
-            sources.append(Source(path, plan_split(path)))
+            sources.append(SourceFile(path, plan_split(path)))
         except InputError as error:
             raise InputError(f"{error} Deleting that file makes {name} fetch it again.") from None
     return sources

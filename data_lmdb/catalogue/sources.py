@@ -7,11 +7,11 @@ from pathlib import Path
 
 from data_lmdb.catalogue.named_sets import NAMED_SETS, fetch_set
 from data_lmdb.errors import InputError
-from data_lmdb.readers import Source
+from data_lmdb.readers import SourceFile
 from data_lmdb.readers.formats import find_reader
 
 
-def find_sources(words: Iterable[str | Path]) -> list[Source]:
+def find_sources(words: Iterable[str | Path]) -> list[SourceFile]:
     """The files that these paths, patterns and names of sets stand for, in order. Named sets are downloaded."""
     found: list[Path | str] = []
     for word in words:
@@ -25,7 +25,7 @@ def find_sources(words: Iterable[str | Path]) -> list[Source]:
             find_reader(item)
     sources = []
     for item in found:
-        sources += [Source(item)] if isinstance(item, Path) else fetch_set(item)
+        sources += [SourceFile(item)] if isinstance(item, Path) else fetch_set(item)
     return sources
 
 

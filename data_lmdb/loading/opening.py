@@ -17,6 +17,7 @@ from data_lmdb.store.sets import Adjusted, StructureList, as_set, is_indexable
 from data_lmdb.structure import Structure
 
 DataSource = str | Path | Iterable[Atoms] | Sequence[Structure]
+"""A data file, a folder of shards, or structures in memory."""
 
 
 def open_data(

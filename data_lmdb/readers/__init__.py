@@ -2,7 +2,7 @@
 
 from data_lmdb.readers.files import (
     Converted,
-    Source,
+    SourceFile,
     read_atoms,
     read_chunks,
     read_file,
@@ -10,4 +10,4 @@ from data_lmdb.readers.files import (
     read_with_columns,
 )
 
-__all__ = ["Converted", "Source", "read_atoms", "read_chunks", "read_file", "read_structures", "read_with_columns"]
+__all__ = ["Converted", "SourceFile", "read_atoms", "read_chunks", "read_file", "read_structures", "read_with_columns"]

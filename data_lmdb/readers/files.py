@@ -31,7 +31,7 @@ Packed = TypeVar("Packed")
 Splitter = Callable[[int, Structure], str]  # from a structure and its index in the file to train, valid or test
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     """A file, and for a named set the rule that marks each of its structures."""
 
     path: Path
@@ -47,7 +47,7 @@ class Converted(NamedTuple):
 
 @dataclass
 class _Chunk:
-    source: Source
+    source: SourceFile
     start: int  # index in the file
     items: list[RawStructure | StructureText] = field(default_factory=list)
     ends_file: bool = False
@@ -61,14 +61,14 @@ def read_structures(
 
     With `require_labels`, some structure must have an energy, forces or a stress. That shows only after the last one.
     """
-    for chunk in read_chunks([Source(Path(path))], _unpacked, options, require_labels):
+    for chunk in read_chunks([SourceFile(Path(path))], _unpacked, options, require_labels):
         yield from chunk.structures
 
 
 def read_file(path: Path, options: ReadOptions, require_labels: bool) -> Converted:
     """All that `read_structures` yields, and what was dropped."""
     whole = Converted([], Counter())
-    for chunk in read_chunks([Source(path)], _unpacked, options, require_labels):
+    for chunk in read_chunks([SourceFile(path)], _unpacked, options, require_labels):
         whole.structures.extend(chunk.structures)
         whole.dropped.update(chunk.dropped)
     return whole
@@ -88,7 +88,7 @@ def read_atoms(images: Sequence[Atoms], options: ReadOptions, require_labels: bo
 
 
 def read_chunks(
-    sources: Sequence[Source],
+    sources: Sequence[SourceFile],
     pack: Callable[[Converted], Packed],
     options: ReadOptions,
     require_labels: bool = True,
@@ -142,7 +142,7 @@ def _adjusted_and_checked(structure: Structure, options: ReadOptions) -> Structu
     return structure
 
 
-def _chunks(sources: Iterable[Source]) -> Iterator[_Chunk]:
+def _chunks(sources: Iterable[SourceFile]) -> Iterator[_Chunk]:
     for source in sources:
         chunk, atoms = _Chunk(source, 0), 0
         try:
@@ -166,7 +166,8 @@ def _convert_chunk(
     converted, census = _convert_all(items, options, require_labels, chunk.source.splitter, chunk.start)
     if chunk.failure:
         raise chunk.failure
-    return pack(converted), census, chunk.source.path if chunk.ends_file else None
+    ended_file = chunk.source.path if chunk.ends_file else None
+    return pack(converted), census, ended_file
 
 
 def _convert_all(

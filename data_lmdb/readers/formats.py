@@ -63,8 +63,8 @@ def find_reader(path: Path) -> Reader:
         return pdb.read_raw
     if kind not in ioformats or not ioformats[kind].can_read:
         raise InputError(
-            f"{path} has no known ending, or is empty. Expected .xyz, .extxyz, .npz, .hdf5, .h5, .data (RuNNer) or a "
-            "format listed by `ase info --formats`. Unpack, rename or convert it."
+            f"{path} has no known ending, or is empty. Expected {', '.join(_READERS)} or a format listed by "
+            "`ase info --formats`. Unpack, rename or convert it."
         )
     return partial(ase_formats.read_raw, kind=kind)
 

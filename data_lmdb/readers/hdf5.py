@@ -10,7 +10,7 @@ import numpy as np
 from data_lmdb.errors import InputError, located
 from data_lmdb.labels import LABELS
 from data_lmdb.readers.checks import check_atom_count
-from data_lmdb.readers.raw import QM7X_SPELLINGS, RawStructure, holds_vectors, plain
+from data_lmdb.readers.raw import QM7X_SPELLINGS, RawStructure, holds_vectors, unwrapped
 
 _LAYOUT = "The layout of AQM and QM7-X is expected: file[molecule][conformer] with atNUM and atXYZ."
 
@@ -65,7 +65,7 @@ def _raw_structure(place: str, group: h5py.Group, names: dict[str, str]) -> RawS
     for key, dataset in stored.items():
         is_numeric = dataset.dtype.kind in "iuf"
         if dataset.size == 1:
-            info[key] = plain(np.asarray(dataset[()]))
+            info[key] = unwrapped(np.asarray(dataset[()]))
         elif is_numeric and dataset.size in label_sizes:
             value = dataset[()]
             if holds_vectors(key, value, atoms):

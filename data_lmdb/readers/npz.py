@@ -14,7 +14,7 @@ from data_lmdb.errors import InputError, located
 from data_lmdb.labels import LABELS
 from data_lmdb.readers.checks import check_atom_count
 from data_lmdb.readers.npz_arrays import ArchivedArray, archived_arrays
-from data_lmdb.readers.raw import QM7X_SPELLINGS, RawStructure, holds_vectors, plain
+from data_lmdb.readers.raw import QM7X_SPELLINGS, RawStructure, holds_vectors, unwrapped
 
 
 class _Layout(NamedTuple):
@@ -51,7 +51,7 @@ def _structures(path: Path, archived: dict[str, ArchivedArray]) -> Iterator[RawS
     count, atoms = _check_shapes(archived, layout)
     stored = {key: array for key, array in archived.items() if not array.dtype.hasobject}  # objects would be pickles
     constants = {
-        key: plain(array.load())
+        key: unwrapped(array.load())
         for key, array in stored.items()
         if array.shape in ((), (1,)) and key.lower() in _KEPT_CONSTANTS
     }
@@ -77,7 +77,7 @@ def _structures(path: Path, archived: dict[str, ArchivedArray]) -> Iterator[RawS
             if holds_vectors(key, value, atoms):
                 arrays[key] = value[occupied]
             else:
-                info[key] = plain(value)
+                info[key] = unwrapped(value)
         yield RawStructure(
             place=f"{path}, structure {index}",
             numbers=numbers[occupied],

@@ -25,10 +25,10 @@ class RawStructure:
     positions: np.ndarray  # [atoms, 3]
     cell: np.ndarray  # [3, 3]
     pbc: np.ndarray  # [3]
-    info: dict[str, Any]  # values of the whole structure
-    arrays: dict[str, np.ndarray]  # [atoms, ...] each
-    energy_unit: str
-    length_unit: str
+    info: dict[str, Any]  # values of the whole structure under the file's keys, such as {"energy": -3.1}
+    arrays: dict[str, np.ndarray]  # [atoms, ...] each, such as the forces
+    energy_unit: str  # the format's, by a name of units.py, such as eV or Hartree
+    length_unit: str  # such as Angstrom or Bohr
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by label: keys of this format only
     unread: tuple[str, ...] = ()  # the keys of arrays that the reader did not load
     occupied: np.ndarray | None = None  # [rows] if arrays in `info` are padded: which of their rows are atoms
@@ -60,7 +60,7 @@ def holds_vectors(key: str, value: Any, atoms: int) -> bool:
     return "stress" not in key.lower() and "virial" not in key.lower()
 
 
-def plain(value: np.ndarray) -> Any:
+def unwrapped(value: np.ndarray) -> Any:
     """A one-element array as a Python scalar; any other unchanged."""
     if value.size != 1:
         return value

@@ -23,6 +23,7 @@ _BLOCK_HEADER = struct.Struct("<II")  # the bytes of a label's name, and of its 
 # The flags. The three lowest bits are pbc.
 _ENERGY, _FORCES, _STRESS, _CELL, _BLOCKS = 8, 16, 32, 64, 128
 _PBC_BITS = np.array([1, 2, 4])
+_PBC_MASK = 0b111
 _PBC = (np.arange(8)[:, None] & _PBC_BITS) > 0  # [the three bits, 3]
 # These labels have a flag and a place of their own. Any other goes into a block that carries its name.
 _FLAG_OF = {"energy": _ENERGY, "forces": _FORCES, "stress": _STRESS}
@@ -35,7 +36,7 @@ _JSON = json.JSONDecoder()  # `json.loads` would look for white space around eve
 
 def encode(structure: Structure, other_labels: Collection[str] = LABELS) -> bytes:
     """The record of a structure. Beside energy, forces and stress it holds those of `other_labels` that are present."""
-    flags = int(structure.pbc @ _PBC_BITS)
+    flags = int(_PBC_BITS[structure.pbc].sum())
     blocks = b""
     for name, value in structure.labels.items():
         if name in _FLAG_OF:
@@ -82,7 +83,7 @@ def decode(record: bytes) -> Structure:
         numbers=np.frombuffer(record, "<u2", atoms, numbers_start).astype(np.int64),
         positions=rows[:atoms],
         cell=rows[cell_row:] if flags & _CELL else np.zeros((3, 3)),
-        pbc=_PBC[flags & 7].copy(),
+        pbc=_PBC[flags & _PBC_MASK].copy(),
         energy=energy if flags & _ENERGY else None,
         forces=rows[atoms:stress_row] if flags & _FORCES else None,
         stress=rows[stress_row:cell_row] if flags & _STRESS else None,
@@ -137,7 +138,7 @@ def decode_batch(records: list[bytes], weighted: bool) -> Batch:
         positions=_joined(positions).reshape(-1, 3),
         sizes=sizes,
         cell=_joined(cells).reshape(-1, 3, 3),
-        pbc=_PBC.take(all_flags & 7, axis=0),
+        pbc=_PBC.take(all_flags & _PBC_MASK, axis=0),
         charge=charge,
         spin=spin,
     )

@@ -10,8 +10,6 @@ from torch import Tensor
 from data_lmdb import LABELS, Batch
 from range_e3.model.force_field import Outputs
 
-EXTENSIVE = ("energy",)  # these grow with a structure, so their errors are also given, and trained, per atom
-
 
 def on_rows(name: str, of_structures: Tensor, batch: Batch) -> Tensor:  # [structures] → [rows, 1, ...]
     """A value for each structure, shaped to multiply the label `name`, whose rows are atoms or structures."""
@@ -25,10 +23,7 @@ def residual(name: str, outputs: Outputs, batch: Batch, labelled: Tensor) -> Ten
 
     Dropping their rows instead would make a GPU's host wait.
     """
-    prediction, label = outputs[name], batch.labels[name]
-    if prediction.shape != label.shape:
-        raise ValueError(f"The model's {name} has the shape {list(prediction.shape)}, but needs {list(label.shape)}.")
-    return torch.where(on_rows(name, labelled, batch), prediction - label, 0)
+    return torch.where(on_rows(name, labelled, batch), outputs[name] - batch.labels[name], 0)
 
 
 def count_values(name: str, batch: Batch, labelled: Tensor) -> Tensor:  # []
@@ -45,7 +40,12 @@ def metric_key(name: str, norm: str, per_atom: bool = False) -> str:
 
 def metric_kinds() -> list[tuple[str, bool]]:
     """Each label's name with False, and that of an extensive one again with True, for "per atom"."""
-    return [(name, per_atom) for name in LABELS for per_atom in (False, True) if not per_atom or name in EXTENSIVE]
+    kinds = []
+    for name, label in LABELS.items():
+        kinds.append((name, False))
+        if label.extensive:
+            kinds.append((name, True))
+    return kinds
 
 
 class Errors:
@@ -69,7 +69,7 @@ class Errors:
             self.values[name] += int(count_values(name, batch, labelled))
             difference = residual(name, outputs, batch, labelled)
             self._add_sums((name, False), difference)
-            if name in EXTENSIVE:
+            if LABELS[name].extensive:
                 self._add_sums((name, True), difference / on_rows(name, batch.sizes, batch))
 
     def merge(self, other: "Errors") -> None:

@@ -10,12 +10,22 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from data_lmdb import Batch, InputError, Structure, Subset, load_batches, plan_batches, require_new_folder, sizes_of
+from data_lmdb import (
+    Batch,
+    DataSource,
+    InputError,
+    Structure,
+    Subset,
+    load_batches,
+    plan_batches,
+    require_new_folder,
+    sizes_of,
+)
 from data_lmdb.splits.marks import mark_keys_among, set_named
 from range_e3.evaluation.errors import Errors
 from range_e3.evaluation.outputs import ParityPlot, append_predictions
 from range_e3.model.force_field import ForceField, Outputs
-from range_e3.model.reading import Source, read_for
+from range_e3.model.reading import read_for
 from range_e3.runs.files import write_json
 from range_e3.runs.ranks import ALONE, Ranks
 
@@ -72,7 +82,7 @@ def merged_over(ranks: Ranks, mine: Errors) -> Errors:
 
 def evaluate(
     model: ForceField,
-    data: Source,
+    data: DataSource,
     group_by: str | None = None,
     out: str | Path | None = None,
     where: str | None = None,

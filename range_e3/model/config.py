@@ -1,6 +1,12 @@
 """A model's options. Each is a keyword of `build_model` and a `--model.` flag.
 
 The backbone and the long-range block own theirs, as dataclasses. This module deals one flat set of names out to them.
+
+    given      what the user has set, and later also what was fitted to the training data
+    open       an option whose value is None so far, since it follows from other options or from the data
+    resolved   every option of this backbone and block, with its value
+    effective  those of the resolved options that change the model, which leaves out the `idle` ones
+    unused     given, but not effective
 """
 
 import warnings
@@ -56,8 +62,10 @@ class ModelConfig:
         with as_input_errors():
             block = cast(BlockOptions, pick_options(BLOCKS.options_of(self.general.long_range), self.given))
             # One name is one option, also where a backbone and a block both have it.
-            self.backbone_options = _backbone_options(self.general.backbone, without_none(vars(block)) | self.given)
-            self.block_options = block.completed(self.general.cutoff, vars(self.backbone_options)["layers"])
+            block_values = without_none(vars(block))
+            self.backbone_options = _backbone_options(self.general.backbone, block_values | self.given)
+            layers = vars(self.backbone_options)["layers"]
+            self.block_options = block.completed(self.general.cutoff, layers)
         self._values = vars(self.general) | vars(self.backbone_options) | vars(self.block_options)
         if not self.given.keys() <= self._values.keys():
             refuse_unknown(self.given, every_model_option(), section="model")
@@ -115,26 +123,31 @@ class ModelConfig:
         data = TrainingData(calibration.elements, calibration.domain, structures)
         with as_input_errors():
             block = self.block_options.fitted(self.general.cutoff, data)
-        still_open = {name: value for name, value in (inputs | vars(block)).items() if self._values[name] is None}
+        proposed = inputs | vars(block)
+        still_open = {name: value for name, value in proposed.items() if self._values[name] is None}
         return ModelConfig(self.given | still_open)
 
     @classmethod
     def from_resolved(cls, options: Mapping[str, Any]) -> "ModelConfig":
-        """From a file's options. Those of other parts are dropped, and those that follow from others are open again."""
+        """The inverse of `resolved`. Options of other backbones and blocks, which older files have, are dropped.
+
+        An option that would get its stored value anyway is left open, so it still follows a change of the others.
+        """
         stored = cls(options)
-        block = options_in(type(stored.block_options))
-        closed = {name: value for name, value in stored.resolved().items() if name not in block}
-        closed |= {name: getattr(stored, name) for name, option in block.items() if option.default is not None}
-        implied = cls(closed).resolved()
-        chosen = {name: value for name, value in stored.resolved().items() if value != implied[name]}
-        return cls(closed | chosen)
+        values = stored.resolved()
+        can_be_open = [
+            name for name, option in options_in(type(stored.block_options)).items() if option.default is None
+        ]
+        if_open = cls(values | dict.fromkeys(can_be_open)).resolved()
+        left_open = [name for name in can_be_open if if_open[name] == values[name]]
+        return cls(values | dict.fromkeys(left_open))
 
 
 def option_owners() -> dict[str, type[Options]]:
     """The dataclass of every backbone and block, installed ones included, under a title such as "backbone mace"."""
     owners: dict[str, type[Options]] = {"": GeneralOptions}
     for registry in (BACKBONES, BLOCKS):
-        owners |= {f"{registry.kind} {name}": registry.options_of(name) for name in registry.names()}
+        owners |= {f"{registry.kind} {name}": options for name, options in registry.all_options().items()}
     return owners
 
 
@@ -156,7 +169,8 @@ def _backbone_options(backbone: str, given: Mapping[str, Any]) -> Options:
     without_default = [name for name, option in options.items() if option.default is MISSING]
     if without_default:  # it may name an option of another part, and so share its default
         usual = {name: value for name, value in every_model_option().items() if value is not MISSING}
-        given = {name: usual[name] for name in without_default if name in usual} | dict(given)
+        borrowed = {name: usual[name] for name in without_default if name in usual}
+        given = {**borrowed, **given}
     return pick_options(declared, given)
 
 

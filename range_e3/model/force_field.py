@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from backbones import Backbone, Edges, Features
-from data_lmdb import Batch, Pairs, Structure, collate, find_pairs
+from data_lmdb import LABELS, Batch, InputError, Pairs, Structure, collate, find_pairs
 from data_lmdb.errors import located
 from data_lmdb.neighbours.fragments import joining_length
 from range_e3.constants import constant
@@ -94,7 +94,7 @@ class ForceField(nn.Module):
                 strain = torch.zeros_like(batch.cell, requires_grad=True)
                 variables, moved = [positions, strain], _strained(moved, strain)
             energy, state = self._run(moved)
-            further = {name: value.double() for name, value in self.long_range.outputs(state).items()}
+            further = _checked_outputs(self.long_range.outputs(state), batch)
             gradients = torch.autograd.grad(energy.sum(), variables, create_graph=self.training, materialize_grads=True)
         outputs = {"energy": energy, **further}
         if not self.training:
@@ -179,7 +179,8 @@ class ForceField(nn.Module):
         return found is not None and found.reach == block.reach and found.joining == joining_length(cutoff, block.reach)
 
     def _species(self, numbers: Tensor) -> Tensor:  # [atoms] position in the list of elements
-        is_known, species = (numbers[:, None] == constant(self.calibration.elements, numbers)).max(dim=1)
+        matches = numbers[:, None] == constant(self.calibration.elements, numbers)  # [atoms, elements]
+        is_known, species = matches.max(dim=1)  # whether any element matches, and which
         if numbers.is_cpu and not is_known.all():
             check_elements(numbers.tolist(), "The batch", self.calibration)
         return species
@@ -200,6 +201,19 @@ class ForceField(nn.Module):
         if not columns:
             return batch.positions.new_zeros(len(batch.numbers), 0, dtype=self.dtype)
         return torch.stack(columns, dim=1).to(self.dtype)[batch.structure]
+
+
+def _checked_outputs(outputs: dict[str, Tensor], batch: Batch) -> Outputs:
+    """A wrong shape would be broadcast against its label without any error."""
+    for name, value in outputs.items():
+        if name not in LABELS or LABELS[name].essential:
+            choices = ", ".join(other for other, label in LABELS.items() if not label.essential)
+            raise InputError(f"The block predicts {name}, but a further output must be a label among {choices}.")
+        rows = len(batch.numbers) if LABELS[name].per_atom else len(batch)
+        shape = [rows, *LABELS[name].shape]
+        if list(value.shape) != shape:
+            raise InputError(f"The block's {name} has the shape {list(value.shape)}, but needs {shape}.")
+    return {name: value.double() for name, value in outputs.items()}
 
 
 def _strained(batch: Batch, strain: Tensor) -> Batch:  # [structures, 3, 3]

@@ -12,14 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase import Atoms
 
-from data_lmdb import InputError, ReadOptions, Structure, Subset, open_data, reading_of, select
+from data_lmdb import DataSource, InputError, ReadOptions, Structure, Subset, open_data, reading_of, select
 from range_e3.model.force_field import ForceField
 from range_e3.options import options_in, refuse_unknown, without_none
 
 logger = logging.getLogger(__name__)
-
-Source = str | Path | Sequence[Atoms] | Sequence[Structure]
-"""A data file, a folder of shards, or structures in memory."""
 
 ADJUSTMENTS = ("ignore_cell", "relative_to")  # unlike keys and units, these apply to shards too
 UNITS = ("energy_unit", "length_unit", "label_units")
@@ -35,7 +32,7 @@ class ModelAndData(NamedTuple):
 
 
 def read_for(
-    model: ForceField, source: Source, where: str | None = None, require_labels: bool = True, **given: Any
+    model: ForceField, source: DataSource, where: str | None = None, require_labels: bool = True, **given: Any
 ) -> ModelAndData:
     """The structures of `source` that meet the condition `where`. `given` fields of `ReadOptions` beat the model's."""
     source = listed(source)
@@ -50,7 +47,7 @@ def read_for(
 
 
 def open_as_trained(
-    trained: ReadOptions, source: Source, given: Mapping[str, Any], require_labels: bool = True
+    trained: ReadOptions, source: DataSource, given: Mapping[str, Any], require_labels: bool = True
 ) -> Sequence[Structure]:
     """`open_data`, with the options of `reading_for`."""
     given = without_none(given)
@@ -70,7 +67,7 @@ def open_as_trained(
     return data
 
 
-def reading_for(trained: ReadOptions, source: Source, given: Mapping[str, Any], labels: bool = True) -> ReadOptions:
+def reading_for(trained: ReadOptions, source: DataSource, given: Mapping[str, Any], labels: bool = True) -> ReadOptions:
     """The options that are `given`, and otherwise those that the model was `trained` with.
 
     A unit is never carried over: it belongs to a file, and a wrong one would go unnoticed. Without `labels`, only
@@ -100,7 +97,7 @@ def chosen_options(options: ReadOptions) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value != getattr(default, name)}
 
 
-def has_keys_and_units(source: Source) -> bool:
+def has_keys_and_units(source: Any) -> bool:
     """Files and `Atoms` do. Shards and `Structure`s have their labels chosen, and are in eV and Å."""
     if isinstance(source, str | Path):
         return Path(source).is_file()
@@ -114,6 +111,6 @@ def listed(source: Any) -> Any:
     return list(source) if isinstance(source, Iterator) else source
 
 
-def name_of(source: Source) -> str:
+def name_of(source: DataSource) -> str:
     """For a message."""
     return str(source) if isinstance(source, str | Path) else "the data"

@@ -46,6 +46,7 @@ CHECKS = {
         Check(laws.inversion, (*WITH_FORCES, "diamond")),
         Check(laws.translation, GENERAL),
         Check(laws.permutation, GENERAL),
+        Check(laws.outputs),
         Check(laws.balance, BALANCED),
         Check(laws.forces, WITH_FORCES),
         Check(laws.stress, ("crystal", "slab", "wire", "diamond", "linked round a cell")),

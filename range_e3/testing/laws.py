@@ -5,9 +5,10 @@ from math import inf
 import numpy as np
 from ase import Atoms
 
+from data_lmdb import LABELS
 from range_e3.testing.comparisons import EXACT, Violation, assert_close, assert_finite, assert_vanishes
 from range_e3.testing.structures import BALANCED, ROTATION, STRUCTURES, apart, displaced, rattled, transformed
-from range_e3.testing.subject import Results, Subject, energies, predict
+from range_e3.testing.subject import Results, Subject, batch_of, energies, predict
 
 STEP = 1e-6  # Å or strain, of central differences
 DIFFERENCE_ERROR = 1e-6  # what they may be off by
@@ -38,6 +39,25 @@ def permutation(subject: Subject, name: str) -> None:
     order = np.roll(np.arange(len(atoms))[::-1], 1)
     energy, forces, stress = subject.results(name)
     _assert_same(predict(subject.model, atoms[order]), Results(energy, forces[order], stress), name)
+
+
+def outputs(subject: Subject) -> None:
+    """Every output, the block's own too, turns as a Cartesian tensor, and ignores origin, order and the batch.
+
+    The molecule is neutral, so its dipole has no origin either.
+    """
+    atoms = STRUCTURES["molecule"]
+    order = np.roll(np.arange(len(atoms)), 1)
+    moved = displaced(transformed(atoms, ROTATION), [3.1, -0.8, 1.2])[order]
+    before = subject.model.predict(batch_of(atoms))
+    after = subject.model.predict(batch_of(moved, STRUCTURES["linked"]))
+    for name, value in before.items():
+        label = LABELS[name]
+        expected = value.numpy()[order] if label.per_atom else value.numpy()
+        if set(label.shape) <= {3}:
+            for _ in label.shape:  # each contraction moves the next Cartesian axis to the end
+                expected = np.tensordot(expected, ROTATION, axes=(1, 1))
+            assert_close(after[name].numpy()[: len(expected)], expected, what=f"{name} of the moved molecule")
 
 
 def balance(subject: Subject, name: str) -> None:

@@ -74,9 +74,6 @@ def first_model(config: RunConfig, splits: Splits) -> ForceField:
 def predicted_labels(model: ForceField, splits: Splits) -> list[str]:
     """The labels that the `model` has an output for, as its first training structure shows."""
     outputs = model.predict(collate([splits.train[0]]))
-    unknown = outputs.keys() - LABELS.keys()
-    if unknown:
-        raise InputError(f"The model predicts {', '.join(sorted(unknown))}, but the labels are {', '.join(LABELS)}.")
     return [name for name in LABELS if name in outputs or name == "stress"]
 
 

@@ -11,19 +11,17 @@ from torch import Tensor
 
 from backbones import Options, Within
 from data_lmdb import LABELS, Batch, Label
-from range_e3.evaluation.errors import EXTENSIVE
 from range_e3.model.force_field import ForceField, Outputs
 from range_e3.options import as_input_errors, options_in, pick_options, without_none
 from range_e3.training.terms import LOSS_TERMS, BlockPenalty, LossTerm, SquaredError
 
 Weight = Annotated[float, Within(0, inf)]
-USUAL_WEIGHTS = {"energy": 10.0, "stress": 100.0}  # any other label has 1
 FLOOR = 1e-20  # under the root, which has no slope at zero
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossOptions(Options):
-    """Besides the weight of each label."""
+    """The options of the loss, apart from the weight of each label."""
 
     gate_penalty: Weight = 1e-4
     """Weight of the long-range block's penalty, which for masters is the size gate's L1 norm."""
@@ -59,7 +57,9 @@ class LossConfig:
     def build(self, model: ForceField) -> "Loss":
         """The loss for this `model`."""
         scale = model.calibration.energy_scale
-        terms: list[LossTerm] = [SquaredError(name, self.weight_of(name)) for name in LABELS if self.weight_of(name)]
+        terms: list[LossTerm] = [
+            SquaredError(name, self.weight_of(name)) for name in LABELS if self.weight_of(name) > 0
+        ]
         terms.append(BlockPenalty(self.general.gate_penalty))
         supplied = {"cutoff": model.config.cutoff, "energy_scale": scale}
         with as_input_errors():
@@ -90,12 +90,12 @@ class Loss:
         return _stacked([term.total(outputs, batch) for term in self.terms], like=batch.positions)
 
     def sum_of_means(self, totals: Tensor, counts: Tensor) -> Tensor:  # [terms], [terms] → []
-        """What stands under the root. It is linear in `totals`, so the batches of a step add up."""
-        return (totals / torch.where(counts > 0, counts, 1)).sum()
+        """In units of the energy scale squared. It is linear in `totals`, so the batches of a step add up."""
+        return (totals / torch.where(counts > 0, counts, 1)).sum() / self.energy_scale**2
 
     def of_data(self, sum_of_means: Tensor) -> Tensor:  # []
         """The loss without the penalties, which is what gets logged and picks the best model."""
-        return (sum_of_means / self.energy_scale**2 + FLOOR).sqrt()
+        return (sum_of_means + FLOOR).sqrt()
 
     def penalty(self, model: ForceField) -> Tensor | float:
         """The sum of the terms' penalties."""
@@ -105,7 +105,7 @@ class Loss:
 def loss_option_owners() -> dict[str, type]:
     """The dataclasses of the built-in options and of every registered or installed term, by title."""
     owners: dict[str, type] = {"default": _label_weights(tuple(LABELS.values())), "": LossOptions}
-    return owners | {f"loss {name}": LOSS_TERMS.options_of(name) for name in LOSS_TERMS.names()}
+    return owners | {f"loss {name}": options for name, options in LOSS_TERMS.all_options().items()}
 
 
 def every_loss_option() -> dict[str, Any]:
@@ -120,8 +120,8 @@ def _label_weights(labels: tuple[Label, ...]) -> type:
     lines = ["The weights of the labels.", "", "Args:"]
     for label in labels:
         name = f"{label.name}_weight"
-        unit = f"{label.unit}/atom" if label.name in EXTENSIVE else label.unit
-        fields.append((name, Weight, field(default=USUAL_WEIGHTS.get(label.name, 1.0))))
+        unit = f"{label.unit}/atom" if label.extensive else label.unit
+        fields.append((name, Weight, field(default=label.loss_weight)))
         lines.append(f"    {name}: Of the mean squared error in {unit}, where the data and the model have this label.")
     return make_dataclass("LabelWeights", fields, namespace={"__doc__": "\n".join(lines)}, frozen=True, kw_only=True)
 

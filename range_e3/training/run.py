@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from data_lmdb import InputError
+from data_lmdb import DataSource, InputError
 from range_e3.evaluation import measure
 from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import Checkpoint, load, load_checkpoint
-from range_e3.model.reading import Source, listed
+from range_e3.model.reading import listed
 from range_e3.options import UnusedOptionWarning
 from range_e3.runs.files import write_json
 from range_e3.runs.ranks import Ranks, join_ranks
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 def train(
-    source: Source,
+    source: DataSource,
     out: str | Path,
     data: Mapping[str, Any] | None = None,
     model: Mapping[str, Any] | None = None,
@@ -54,13 +54,14 @@ def train(
     for name in ("train", "valid", "test", "isolated_atoms"):
         if not isinstance(data_options.get(name), str | Path | None):
             stand_in = f"<{name} data>"  # for config.yaml and for messages
-            in_memory[stand_in], data_options[name] = listed(data_options[name]), stand_in
+            in_memory[stand_in] = listed(data_options[name])
+            data_options[name] = stand_in
     config = RunConfig.from_options(data=data_options, model=model, train=train, out=out, seed=seed)
     run_training(config, in_memory)
     return load(config.out, device=config.train.device, fused=config.train.fused)
 
 
-def run_training(config: RunConfig, in_memory: Mapping[str, Source] | None = None) -> dict[str, Any]:
+def run_training(config: RunConfig, in_memory: Mapping[str, DataSource] | None = None) -> dict[str, Any]:
     """Train into `config.out`, or continue the run there, and return what its `summary.json` holds.
 
     A path of `config.data` that is a key of `in_memory` stands for those structures.
@@ -71,41 +72,44 @@ def run_training(config: RunConfig, in_memory: Mapping[str, Source] | None = Non
         folder = RunFolder(config.out)
         config = with_inherited_settings(config, ranks.on_leader(folder.stored_options))
         _check_options(config, speak=ranks.leads)
-        state = ranks.on_leader(folder.state)
+        status = ranks.on_leader(folder.status)
         ranks.on_leader(lambda: folder.check(config))
         splits = load_splits(config.data, in_memory)
-        checkpoint = _resume(folder, config, splits) if state.has_checkpoint else _begin(config, splits)
+        checkpoint = _resume(folder, config, splits) if status.has_checkpoint else _begin(config, splits)
         progress = Progress(**checkpoint.values)
-        if state.is_finished:
+        if status.is_finished:
             logger.info("%s is finished already.", folder.path)
             return json.loads(folder.summary.read_text(encoding="utf-8"))
 
         def take_folder() -> None:
             stack.enter_context(folder.claim())
-            if folder.state() != state:
+            if folder.status() != status:
                 raise InputError(f"Another process has trained in {folder.path} meanwhile. Run the command again.")
-            if not state.has_checkpoint:
+            if not status.has_checkpoint:
                 folder.start(config, splits)
             folder.rewind(progress.epochs)
 
         ranks.on_leader(take_folder)
         feed = Feed(splits.train, config, ranks)
         model = checkpoint.model.to(device)
-        trainer = Trainer(model, config.train, feed.total_steps(), ranks, config.loss_config().build(model))
-        if state.has_checkpoint:
+        loss = config.loss_config().build(model)
+        trainer = Trainer(model, config.train, feed.total_steps(), ranks, loss)
+        if status.has_checkpoint:
             trainer.restore(checkpoint.tensors)
             logger.info("Continuing after step %d.", trainer.steps)
-        monitor = Monitor(config.train, folder.path, trainer.steps, trainer.total_steps, stack) if ranks.leads else None
+        monitor = None
+        if ranks.leads:
+            monitor = Monitor(config.train, folder.path, trainer.steps, trainer.total_steps, stack)
         _run_loop(Loop(trainer, feed, splits, progress, folder, monitor))
         return _finish(folder, config, splits, progress, ranks, device)
 
 
 def _check_options(config: RunConfig, speak: bool) -> None:
     """A mistake shows before any data is read."""
-    model, loss = config.model_config(), config.loss_config()
+    model_config, loss_config = config.model_config(), config.loss_config()
     if speak:
-        model.warn_of_unused()
-        for name in loss.unused():
+        model_config.warn_of_unused()
+        for name in loss_config.unused():
             message = f"train.{name} has no effect, since train.losses does not name its term."
             warnings.warn(message, UnusedOptionWarning, stacklevel=1)
 
@@ -146,7 +150,10 @@ def _finish(
 ) -> dict[str, Any]:
     rows = ranks.on_leader(folder.epochs)  # the others wait here until the leader has written the best model
     best = load(folder.best, device=str(device), fused=config.train.fused)
-    errors = {name: measure(best, data, ranks, config.train.workers).metrics() for name, data in splits.sets() if data}
+    errors = {}
+    for name, structures in splits.sets():
+        if structures:
+            errors[name] = measure(best, structures, ranks, config.train.workers).metrics()
     summary = {
         "parameters": sum(weight.numel() for weight in best.parameters()),
         "epochs": progress.epochs,

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from data_lmdb import InputError, ReadOptions, Structure, open_data, reading_of, sizes_of
+from data_lmdb import DataSource, InputError, ReadOptions, Structure, open_data, reading_of, sizes_of
 from data_lmdb.species import symbol_of
-from range_e3.model.reading import ADJUSTMENTS, Source, chosen_options, has_keys_and_units, open_as_trained
+from range_e3.model.reading import ADJUSTMENTS, chosen_options, has_keys_and_units, open_as_trained
 from range_e3.training.config import DataConfig
 
 ONLY_THE_ENERGY = {"forces_key": "none", "stress_key": "none", "label_keys": {}, "label_units": {}}
@@ -20,7 +20,7 @@ class RunData:
     for the trained model.
     """
 
-    def __init__(self, config: DataConfig, in_memory: Mapping[str, Source] | None = None) -> None:
+    def __init__(self, config: DataConfig, in_memory: Mapping[str, DataSource] | None = None) -> None:
         self.config = config
         self.in_memory = in_memory or {}
         self.train = open_data(self._source(config.train), ReadOptions(**self._given_for(config.train)))
@@ -45,7 +45,7 @@ class RunData:
             energies |= _energies(open_as_trained(self.reading, source, given), path)
         return indices, energies
 
-    def _source(self, path: str) -> Source:
+    def _source(self, path: str) -> DataSource:
         return self.in_memory.get(path, path)
 
     def _given_for(self, path: str) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from range_e3.training.config import RunConfig, identity_of
 from range_e3.training.splits import Splits
 
 
-class RunState(NamedTuple):
+class RunStatus(NamedTuple):
     """It changes whenever a process saves in the folder."""
 
     checkpoint_time: int | None
@@ -42,10 +42,10 @@ class RunFolder(ResumableFolder):
         self.last = self.path / "last.safetensors"
         self.config = self.path / "config.yaml"
 
-    def state(self) -> RunState:
+    def status(self) -> RunStatus:
         """As it is now."""
         written = self.checkpoint.stat().st_mtime_ns if self.checkpoint.exists() else None
-        return RunState(written, self.summary.exists())
+        return RunStatus(written, self.summary.exists())
 
     def stored_options(self) -> dict[str, Any] | None:
         """Those of the run that has saved something here; None if there is no such run."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from data_lmdb import (
+    DataSource,
     InputError,
     ReadOptions,
     Structure,
@@ -21,7 +22,6 @@ from data_lmdb import (
     split_by,
 )
 from data_lmdb.splits.marks import SETS
-from range_e3.model.reading import Source
 from range_e3.training.config import DataConfig
 from range_e3.training.run_data import RunData
 
@@ -51,7 +51,7 @@ class Splits(NamedTuple):
         return " ".join([*(fingerprint(data, labels) for _, data in self.sets()), isolated])
 
 
-def load_splits(config: DataConfig, in_memory: Mapping[str, Source] | None = None) -> Splits:
+def load_splits(config: DataConfig, in_memory: Mapping[str, DataSource] | None = None) -> Splits:
     """As docs/training.md describes under "Splits". A path that is a key of `in_memory` stands for those structures."""
     files = RunData(config, in_memory)
     source = files.train

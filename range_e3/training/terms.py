@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from backbones import Registry
-from data_lmdb import Batch
-from range_e3.evaluation.errors import EXTENSIVE, count_values, on_rows, residual
+from data_lmdb import LABELS, Batch
+from range_e3.evaluation.errors import count_values, on_rows, residual
 from range_e3.model.force_field import ForceField, Outputs
 
 
 class LossTerm:
-    """A mean over the data, a penalty on the weights, or both:
+    """A mean over the data, a penalty on the model's parameters, or both:
 
         loss = sqrt(Σ_terms total / count) / energy scale + Σ_terms penalty
 
@@ -32,12 +32,12 @@ class LossTerm:
         return False
 
     def penalty(self, model: ForceField) -> Tensor | float:  # []
-        """What depends on the weights of the `model` alone, with its weight."""
+        """What depends on the parameters of the `model` alone, times the term's weight."""
         return 0.0
 
 
 class SquaredError(LossTerm):
-    """weight × mean(w_s (prediction - label)²), over the components of one `label`; w_s is the data's own weight."""
+    """weight × mean(w_s (prediction - label)²), over the components of one `label`; w_s is what the data says."""
 
     def __init__(self, label: str, weight: float) -> None:
         self.label = label
@@ -47,7 +47,7 @@ class SquaredError(LossTerm):
         if self.label not in outputs or self.label not in batch.labels:
             return 0.0
         error = residual(self.label, outputs, batch, batch.has[self.label])
-        if self.label in EXTENSIVE:
+        if LABELS[self.label].extensive:
             error = error / on_rows(self.label, batch.sizes, batch)
         return self.weight * torch.sum(on_rows(self.label, batch.weights[self.label], batch) * error.square())
 
@@ -71,7 +71,7 @@ class BlockPenalty(LossTerm):
 
 
 LOSS_TERMS: Registry[LossTerm] = Registry(
-    kind="A term of train.losses", entry_point_group="range_e3.losses", built_in={}, supplied=("cutoff", "energy_scale")
+    kind="loss", entry_point_group="range_e3.losses", built_in={}, supplied=("cutoff", "energy_scale")
 )
 
 

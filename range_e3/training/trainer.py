@@ -26,8 +26,8 @@ class Trainer:
     Args:
         model: It is changed in place.
         config: The options of the optimisation.
-        total_steps: That the schedule spans.
-        ranks: That share each step.
+        total_steps: The length of the schedule.
+        ranks: The processes that share each step.
         loss: By default with the usual weights.
     """
 
@@ -78,14 +78,16 @@ class Trainer:
 
         value = loss.of_data(sum_of_means)
         (slope,) = torch.autograd.grad(value, sum_of_means)
-        gradient = slope * self.ranks.sum(gradient) + self._gradient_of(loss.penalty(model))
+        gradient = self.ranks.sum(gradient)
+        gradient /= slope.reciprocal()
+        gradient += self._gradient_of(loss.penalty(model))
         return value.detach(), gradient
 
     def step(self, batches: Sequence[Batch]) -> float:
         """Train on this rank's `batches`. Returns the loss before the step, without the penalties."""
-        loss, gradient = self.gradient(batches)
+        value, gradient = self.gradient(batches)
         norm = gradient.norm()
-        if not (loss + norm).isfinite():
+        if not (value.isfinite() & norm.isfinite()):
             raise TrainingDiverged(f"The loss or its gradient is not finite at step {self.steps + 1}.")
         clipped = gradient * (self.config.clip / norm).clamp(max=1)
         for weight, piece in zip(self.weights, self._split(clipped), strict=True):
@@ -101,7 +103,7 @@ class Trainer:
             # The average forgets faster at first, so the random start leaves no trace.
             decay = min(self.config.average_decay, self.steps / (self.steps + 9))
             lerp_each(self.averaged_weights, self.weights, 1 - decay)
-        return loss.item()
+        return value.item()
 
     def state(self) -> dict[str, Tensor]:
         """Everything but the model's own weights."""

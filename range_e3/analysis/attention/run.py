@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from backbones import Within
-from data_lmdb import require_new_folder
+from data_lmdb import DataSource, require_new_folder
 from range_e3.analysis.attention.report import analyse_attention
 from range_e3.model.force_field import ForceField
-from range_e3.model.reading import Source, read_for
+from range_e3.model.reading import read_for
 from range_e3.options import Option
 
 MOST = 100_000  # structures, and probes in each
@@ -17,7 +17,7 @@ MOST = 100_000  # structures, and probes in each
 
 def run_attention(
     model: ForceField,
-    data: Source,
+    data: DataSource,
     out: str | Path,
     structures: int = 10,
     probes: int = 8,
