@@ -41,6 +41,10 @@ class MaceOptions(Options):
     first_residual: bool = True
     """A residual connection in the first layer too. Without, an element's weights mix its atomic basis."""
 
+    def idle(self) -> list[str]:
+        """The last layer returns scalars only."""
+        return ["hidden_degree"] if self.layers == 1 else []
+
 
 class MaceLayer(nn.Module):
     """One round of messages, from features h with the irreps `sources` to features up to `degree`.

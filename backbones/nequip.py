@@ -39,6 +39,10 @@ class NequipOptions(Options):
     envelope_power: EnvelopePower = 6
     """Power p of the polynomial cutoff."""
 
+    def idle(self) -> list[str]:
+        """The last layer returns scalars only."""
+        return ["hidden_degree", "parity"] if self.layers == 1 else []
+
 
 class NequipLayer(nn.Module):
     """One round of messages, from features h with the irreps `sources` to features with the irreps `targets`.

@@ -152,7 +152,9 @@ def stated_weights(metadata: Mapping[str, Any]) -> dict[str, float]:
     weights: dict[str, float] = {}
     structure_weight = None
     for key in weight_keys_among(tuple(metadata)):
-        weight = _as_weight(key, metadata[key])
+        weight = _as_weight(metadata[key])
+        if weight is None:  # shards of version 1 may hold any value under such a key
+            continue
         if key.lower() == STRUCTURE_WEIGHT:
             structure_weight = weight
         else:
@@ -163,11 +165,18 @@ def stated_weights(metadata: Mapping[str, Any]) -> dict[str, float]:
     return {name: structure_weight * weights.get(name, 1.0) for name in LABELS}
 
 
-def _as_weight(key: str, value: Any) -> float:
+def check_weights(metadata: Mapping[str, Any]) -> None:
+    """Refuse a value that cannot be a weight, which `stated_weights` would pass over."""
+    for key in weight_keys_among(tuple(metadata)):
+        if _as_weight(metadata[key]) is None:
+            raise InputError(
+                f"{key} is {metadata[key]!s:.60}, but a weight is a finite number of at least 0. Correct it."
+            )
+
+
+def _as_weight(value: Any) -> float | None:
     try:
         weight = float(value)
     except (TypeError, ValueError, OverflowError):
-        weight = math.nan
-    if not 0 <= weight < math.inf:
-        raise InputError(f"{key} is {value!s:.60}, but a weight is a finite number of at least 0. Correct it.")
-    return weight
+        return None
+    return weight if 0 <= weight < math.inf else None

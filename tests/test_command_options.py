@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import yaml
+from ase import Atoms
+from ase.build import molecule
 
 import range_e3
 from data_lmdb import InputError
@@ -116,3 +118,29 @@ def test_a_keyword_and_a_flag_get_the_same_message(train, name, value):
     with pytest.raises(InputError, match=f"^{name} is") as refusal:
         range_e3.build_model([1], **{name: value})
     assert train(f"--model.{name}={value}")[2] == f"error: {refusal.value}\n"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"master_degree": 0},
+        {"encoding": False},
+        {"encoding": False, "periodic_encoding": True},
+        {"encoding": False, "master_degree": 1, "solid_harmonics": True},
+        {"range_variant": "paper"},
+        {"layers": 1},
+        {"layers": 1, "backbone": "nequip"},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::range_e3.UnusedOptionWarning")
+def test_an_option_that_is_declared_idle_changes_nothing(build, options):
+    model = build(fused=False, **options)
+    atoms = molecule("CH3OH", cell=[9, 9, 9], pbc=True) + Atoms("H2", [[3, 2, 0], [3, 2, 0.8]])
+    idle = {name: value for name, value in model.config.resolved().items() if name not in model.config.effective()}
+    assert idle
+    for name, value in idle.items():
+        other = not value if isinstance(value, bool) else {"reach": 20, "tensor_channels": 6, "hidden_degree": 3}[name]
+        changed = build(fused=False, **options | {name: other})
+        energies = [range_e3.Calculator(each).get_potential_energy(atoms) for each in (model, changed)]
+        assert energies[0] == energies[1] != 0, name

@@ -69,7 +69,8 @@ def test_what_was_subtracted_is_recovered_from_the_structures(file, tmp_path):
     path.write_text(json.dumps(manifest | {"version": 1}))
     shards = Dataset(tmp_path / "shards")
     ase.io.write(tmp_path / "again.xyz", [structure.to_atoms() for structure in shards])
-    assert reading_of(shards) == reading_of(open_data(tmp_path / "again.xyz")) == ReadOptions(relative_to=("A", "B"))
+    assert reading_of(shards) == ReadOptions(relative_to=("A", "B"), energy_unit="kcal/mol")
+    assert reading_of(open_data(tmp_path / "again.xyz")) == ReadOptions(relative_to=("A", "B"))
     assert reading_of(Dataset(Path(__file__).parent / "stored/shards-v1")) == ReadOptions()
 
 

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import ase.io
 import numpy as np
 import pytest
+import yaml
 from ase import units
 from ase.build import molecule
 from ase.calculators.calculator import PropertyNotImplementedError
@@ -13,7 +15,8 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from tiny_runs import SMALL, splits_of, write_labelled
 
 import range_e3
-from data_lmdb import InputError, ReadOptions, collate, load_batches, open_data
+from data_lmdb import InputError, ReadOptions, collate, load_batches, open_data, write_shards
+from data_lmdb.splits.marks import SETS
 
 # For each reading option: its value, and whether a later file needs it again.
 OPTIONS = {
@@ -138,11 +141,69 @@ def test_a_missing_key_and_energies_of_another_zero_are_refused(run, train, data
     assert "relative to monomers" in run("evaluate", tmp_path / "run", tmp_path / "relative")[2]
 
 
+def test_a_warm_start_reads_as_the_trained_model_did(run, train, boxed, tmp_path):
+    first = ["--energy-key", "ccsd_energy", "--energy-unit", "kcal/mol", "--ignore-cell", "--train.dtype", "float64"]
+    table = train(*first, source=boxed, out="first")[1]
+    warm = ["--train.warm_start", tmp_path / "first", "--train.learning_rate", 1e-12]
+    assert "--energy-unit" in train(*warm, source=boxed)[2]
+    warm += ["--energy-unit", "kcal/mol"]
+    assert "--data.ignore_cell true or false" in train(*warm, source=boxed)[2]
+    assert train(*warm, "--ignore-cell", source=boxed)[1] == table
+    assert train(*warm, "--ignore-cell", "false", source=boxed, out="cells")[0] == 0
+    readings = [range_e3.load(tmp_path / name).calibration.reading for name in ("first", "run", "cells")]
+    assert readings[0] == readings[1] == replace(readings[2], ignore_cell=True) != readings[2]
+    shutil.rmtree(tmp_path / "first")
+    assert "finished already" in train(*warm, "--ignore-cell", source=boxed)[2]
+
+
+def as_version_1(shards):
+    """For these labels, the two versions differ in the manifest only."""
+    manifest = json.loads((shards / "manifest.json").read_text())
+    del manifest["reading"]
+    (shards / "manifest.json").write_text(json.dumps(manifest | {"version": 1}))
+
+
+def test_shards_of_version_1_tell_their_energy_unit_beside_numbers_in_their_metadata(run, train, boxed, tmp_path):
+    run("prepare", boxed, "--energy-unit", "kcal/mol", "--out", tmp_path / "shards")
+    as_version_1(tmp_path / "shards")
+    train(source=tmp_path / "shards")
+    assert "read in kcal/mol" in run("evaluate", tmp_path / "run", boxed)[2]
+
+
+def test_stored_metadata_that_is_no_weight_is_evaluated_but_not_trained_on(
+    run, train, trained, data, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("data_lmdb.readers.checks.check_weights", lambda metadata: None)
+        write_shards(
+            [replace(each, metadata={"energy_weight": "default"}) for each in open_data(data)], tmp_path / "old"
+        )
+    as_version_1(tmp_path / "old")
+    assert run("evaluate", trained, tmp_path / "old")[:2] == run("evaluate", trained, data)[:2]
+    assert "structure 0: energy_weight is default" in train(source=tmp_path / "old")[2]
+
+
+def test_a_run_of_version_1_keeps_its_sets_whatever_the_marks_say_now(train, tmp_path, monkeypatch):
+    marks = ["train", "test", "ood", "train"] * 3
+    source = write_labelled(tmp_path / "marked.xyz", [molecule("H2O", info={"set": mark}) for mark in marks])
+    flags = ["--model.long_range", "none", "--data.train_where", "index < 10"]
+    with monkeypatch.context() as patch:  # that version knew no key but `split`
+        patch.setattr("range_e3.training.splits.marked_sets", lambda *_: dict.fromkeys(SETS, np.zeros(0, dtype=int)))
+        table = train(*flags, source=source)[1]
+    assert "set=ood" in train(*flags, source=source)[2]
+    options = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
+    del options["data"]["label_keys"], options["data"]["label_units"]
+    (tmp_path / "run/config.yaml").write_text(yaml.safe_dump(options))
+    (tmp_path / "run/summary.json").unlink()
+    assert train(*flags, source=source)[:2] == (0, table)
+
+
 def test_training_data_is_no_test_set_under_any_name(run, train, data, tmp_path):
     run("prepare", data, "--out", tmp_path / "shards")
     for test in (data, shutil.copy(data, tmp_path / "copy.xyz"), tmp_path / "shards"):
         status, _, error = train("--data.test", test)
         assert status == 1 and "38 of the 40 structures of data.test are in the training set" in error
+    assert "no test" in train("--data.test", data, "--data.train_where", "index < 8")[2]
     assert not (tmp_path / "run").exists()
 
     frames = ase.io.read(data, ":")

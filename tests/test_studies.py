@@ -113,6 +113,10 @@ def test_other_options_or_other_data_never_reuse_a_result(recipe, tmp_path):
         ({"model.heads": []}, "no values"),
         ({"model.parity": [True, False]}, "would train the same model, since it makes no use of parity"),
         ({"model.backbone": ["mace", "painn"], "model.edge_degree": [1, 2]}, "painn.* no use of edge_degree"),
+        ({"train.gate_penalty": [0, 0.1]}, "no use of gate_penalty"),
+        ({"train.dipole_weight": [1, 2]}, "no use of dipole_weight"),
+        ({"model.layers": [1], "model.hidden_degree": [1, 2]}, "no use of hidden_degree"),
+        ({"model.encoding": [False], "model.absolute_lengths": [True, False]}, "no use of absolute_lengths"),
         ({"model.tensor_channels": [8, 16]}, "no use of tensor_channels"),
         ({"model.long_range": ["none"], "model.masters": [1, 2]}, "no use of masters"),
         ({f"model.{n}": list(range(10)) for n in range(12)}, "past the limit"),
@@ -144,6 +148,12 @@ def test_the_control_has_the_parameters_of_degree_two(recipe, backbone):
         counts[name] = sum(weight.numel() for weight in model.parameters())
     assert counts["local"] < counts["invariant"] < counts["degree-1"] < counts["degree-2"]
     assert counts["degree-2"] <= counts["invariant-wide"] < 1.06 * counts["degree-2"]
+
+
+def test_a_report_without_results_leaves_earlier_tables_alone(run, tmp_path):
+    (tmp_path / "results.csv").write_text("of other options")
+    status, _, error = run("ablate", "--data.train", SCAN, "--out", tmp_path, "--report")
+    assert status == 1 and "no result" in error and (tmp_path / "results.csv").read_text() == "of other options"
 
 
 def test_the_shipped_ablation_varies_only_what_matters(run, tmp_path):

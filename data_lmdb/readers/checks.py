@@ -7,7 +7,7 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 
 from data_lmdb.errors import InputError
-from data_lmdb.labels import stated_weights
+from data_lmdb.labels import check_weights
 from data_lmdb.neighbours.limits import search_box
 from data_lmdb.species import is_known
 from data_lmdb.structure import Structure
@@ -35,7 +35,7 @@ def check_values(structure: Structure) -> None:
         is_finite = math.isfinite(value) if isinstance(value, float) else np.isfinite(value).all()
         if not is_finite:
             raise InputError(f"NaN or infinity in its {name}; finite numbers are expected. Remove this structure.")
-    stated_weights(structure.metadata)
+    check_weights(structure.metadata)
 
 
 def check_geometry(structure: Structure) -> None:

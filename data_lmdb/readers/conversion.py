@@ -9,7 +9,7 @@ from ase.stress import voigt_6_to_full_3x3_stress
 
 from data_lmdb import spellings
 from data_lmdb.errors import InputError
-from data_lmdb.labels import LABELS, Label, stated_weights
+from data_lmdb.labels import LABELS, Label, check_weights
 from data_lmdb.options import SOURCE_UNIT, ReadOptions
 from data_lmdb.readers.keys import is_wanted, key_flag
 from data_lmdb.readers.raw import ARRAY_TYPES, MOVE_MASK, OTHER_CONSTRAINTS, RawStructure
@@ -151,7 +151,7 @@ def _metadata(raw: RawStructure, options: ReadOptions) -> Metadata:
     for key, value in raw.info.items():
         scalar = value.item() if isinstance(value, np.generic) else value
         if isinstance(scalar, float) and not math.isfinite(scalar):
-            stated_weights({key: scalar})  # refuses a weight, which would silently become 1 if it were left out
+            check_weights({key: scalar})  # refuses a weight, which would silently become 1 if it were left out
             continue
         is_reserved = key.lower() in _RESERVED_KEYS or key.lower() in energy_spellings or key == options.energy_key
         if isinstance(scalar, str | int | float) and not is_reserved:

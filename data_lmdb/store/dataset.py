@@ -12,9 +12,9 @@ import lmdb
 import numpy as np
 
 from data_lmdb.batch import Batch
-from data_lmdb.errors import InputError, located
-from data_lmdb.labels import stated_weights, weight_keys_among
-from data_lmdb.options import SUBTRACTED, ReadOptions, subtracted_keys
+from data_lmdb.errors import InputError
+from data_lmdb.labels import weight_keys_among
+from data_lmdb.options import SOURCE_UNIT, SUBTRACTED, ReadOptions, subtracted_keys
 from data_lmdb.store.handles import ShardFile, fetch, fetch_many, release
 from data_lmdb.store.manifest import Manifest, ShardEntry
 from data_lmdb.store.records import decode, decode_batch
@@ -58,9 +58,7 @@ class Dataset(LazyStructures):
             return decode_batch(self._records(wanted), self._weighted)
         except _READ_ERRORS as error:
             for index in wanted:  # one by one, for an error that names the structure
-                structure = self[index]
-                with located(f"{self.folder}, structure {index}"):
-                    stated_weights(structure.metadata)
+                self[index]
             raise InputError(f"Reading {self.folder} failed ({error}). Check its file system.") from None
 
     def _records(self, indices: list[int]) -> list[bytes]:
@@ -88,13 +86,16 @@ class Dataset(LazyStructures):
         return self.manifest.summary.metadata_keys.keys()
 
     def reading(self) -> ReadOptions:
-        """The manifest's options. Where it names no `relative_to`, as in version 1, the structures may tell it."""
-        recorded = self.manifest.reading
+        """The manifest's options, with what the structures' metadata tells of those that it lacks."""
+        reading = self.manifest.reading
         summary = self.manifest.summary
         relative_energies = summary.metadata_keys.get(SUBTRACTED, 0)
-        if recorded.relative_to or relative_energies < max(summary.labelled["energy"], 1):
-            return recorded
-        return replace(recorded, relative_to=next(filter(None, map(subtracted_keys, self))))
+        if not reading.relative_to and relative_energies >= max(summary.labelled["energy"], 1):
+            reading = replace(reading, relative_to=next(filter(None, map(subtracted_keys, self))))
+        if self.manifest.version == 1 and SOURCE_UNIT in summary.metadata_keys:
+            unit = next(each.metadata[SOURCE_UNIT] for each in self if SOURCE_UNIT in each.metadata)
+            reading = replace(reading, energy_unit=str(unit))
+        return reading
 
     def dropped(self) -> Mapping[str, int]:
         """From the manifest."""

@@ -62,6 +62,8 @@ def run_study(arguments: Namespace, variants: Variants, report: Report | None = 
 
 def _write_tables(results: Sequence[VariantResult], arguments: Namespace, report: Report | None) -> None:
     folder = Path(arguments.out)
+    if not any(result.runs or result.failed for result in results):  # tables that are there belong to other options
+        raise InputError(f"{folder} holds no result for these options and this data, so no table is written.")
     print(write_results(results, folder))
     if report is not None and any(result.runs for result in results):
         rows, figure = report({result.name: result for result in results}, arguments)

@@ -93,7 +93,7 @@ def reading_for(trained: ReadOptions, source: DataSource, given: Mapping[str, An
 def chosen_options(options: ReadOptions) -> dict[str, Any]:
     """The fields of `ReadOptions` that are not at their defaults."""
     default = ReadOptions()
-    values = {field.name: getattr(options, field.name) for field in fields(ReadOptions)}
+    values = without_none({field.name: getattr(options, field.name) for field in fields(ReadOptions)})
     return {name: value for name, value in values.items() if value != getattr(default, name)}
 
 

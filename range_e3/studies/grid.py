@@ -121,14 +121,16 @@ def _identity(config: RunConfig, digest_of_file: Callable[[str], str]) -> str:
     paths = {f"data.{name}": getattr(config.data, name) for name in PATH_OPTIONS}
     paths["train.warm_start"] = config.train.warm_start
     contents = {name: digest_of_file(path) for name, path in paths.items() if path}
-    return json.dumps(config.identity() | contents, sort_keys=True)
+    idle = [f"train.{name}" for name in config.idle_loss_options()]
+    options = {name: value for name, value in config.identity().items() if name not in idle}
+    return json.dumps(options | contents, sort_keys=True)
 
 
 def _refuse_idle_difference(same_runs: Mapping[str, RunConfig]) -> None:
     """Variants that come to the same run would pass for evidence that an option does not matter."""
     unused: set[str] = set()
     for config in same_runs.values():
-        unused.update(config.model_config().unused(), config.loss_config().unused())
+        unused.update(config.model_config().unused(), config.loss_config().unused(), config.idle_loss_options())
     for option in sorted(unused):
         values = [(config.model | config.loss).get(option) for config in same_runs.values()]
         if values[0] != values[-1]:

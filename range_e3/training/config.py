@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 import yaml
 
 from backbones import Within
-from data_lmdb import InputError, ReadOptions
+from data_lmdb import LABELS, InputError, ReadOptions
+from range_e3.long_range import BLOCKS
 from range_e3.model.config import ModelConfig
 from range_e3.options import check_fields, options_in, pick_options, plain, refuse_unknown
 from range_e3.training.loss import LossConfig, every_loss_option
@@ -23,6 +24,8 @@ PATH_OPTIONS = ("train", "valid", "test", "isolated_atoms", "train_indices", "va
 class DataConfig(ReadOptions):
     """Where the structures are, how to read them and how to split them."""
 
+    ignore_cell: bool | None = None  # type: ignore[assignment]
+    """Treat every structure as a molecule: no cell, no periodicity, no stress (default: no)."""
     train: str
     """A shard folder or a data file."""
     valid: str | None = None
@@ -134,6 +137,9 @@ class RunConfig:
         seed: int = 0,
     ) -> "RunConfig":
         """`data`, `model` and `train` hold the options of those names, the loss's among `train`."""
+        for name, section in {"data": data, "model": model, "train": train}.items():
+            if not isinstance(section, Mapping | None):
+                raise InputError(f"{name} is {section!r}, but must hold options and their values.")
         train = train or {}
         refuse_unknown(data, options_in(DataConfig), section="data")
         refuse_unknown(train, options_in(TrainConfig) | every_loss_option(), section="train")
@@ -167,6 +173,15 @@ class RunConfig:
         """As `identity_of`. An open option and the value that it stands for are the same."""
         return identity_of(self._spelled_out(self.model_config().effective()))
 
+    def idle_loss_options(self) -> list[str]:
+        """Those that a built-in block gives nothing to act on. Of a plug-in, that is known only once it runs."""
+        model = self.model_config()
+        if model.long_range not in BLOCKS.built_in:
+            return []
+        idle = [f"{name}_weight" for name, label in LABELS.items() if not label.essential]
+        has_gate = model.resolved().get("size_gate") and model.masters > 1
+        return idle if has_gate else [*idle, "gate_penalty"]
+
     def model_config(self) -> ModelConfig:
         """Checks the model's options."""
         return ModelConfig(self.model)
@@ -185,4 +200,5 @@ def identity_of(sections: Mapping[str, Any]) -> dict[str, Any]:
     identity = {"seed": sections["seed"]}
     for section, names in left_out.items():
         identity |= {f"{section}.{name}": value for name, value in sections[section].items() if name not in names}
+    identity["data.ignore_cell"] = bool(identity["data.ignore_cell"])
     return plain(identity)

@@ -10,13 +10,26 @@ from typing import Any
 import torch
 
 from backbones.kernels import set_fused
-from data_lmdb import LABELS, InputError, Structure, Summary, check_neighbours, collate, sizes_of
+from data_lmdb import (
+    LABELS,
+    DataSource,
+    InputError,
+    ReadOptions,
+    Structure,
+    Summary,
+    check_neighbours,
+    collate,
+    sizes_of,
+)
 from data_lmdb.errors import located
+from data_lmdb.labels import check_weights
 from range_e3.long_range import Range
 from range_e3.long_range.domain import DomainSurvey
 from range_e3.model.build import assemble
+from range_e3.model.config import ModelConfig
 from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import load
+from range_e3.model.reading import chosen_options, reading_for
 from range_e3.model.warm_start import continue_from, with_inherited_options
 from range_e3.options import UnusedOptionWarning, without_none
 from range_e3.training.config import RunConfig
@@ -27,28 +40,43 @@ from range_e3.training.survey import Survey, calibrate
 logger = logging.getLogger(__name__)
 
 
-def with_inherited_settings(config: RunConfig, stored: Mapping[str, Any] | None = None) -> RunConfig:
-    """With its dtype, and with the model options that a warm start takes from the trained model.
+def with_inherited_settings(
+    config: RunConfig, stored: Mapping[str, Any] | None = None, in_memory: Mapping[str, DataSource] | None = None
+) -> RunConfig:
+    """With its dtype, and with the model and reading options that a warm start takes from the trained model.
 
-    A run that continues has them among its `stored` options, and no longer needs that model's file.
+    A run that continues has them among its `stored` options, and no longer needs that model's file. `in_memory` is
+    that of `run_training`.
     """
     model, dtype = config.model, "float32"
+    reading = chosen_options(config.data)
     if config.train.warm_start and stored:
-        model, dtype = stored["model"] | without_none(model), stored["train"]["dtype"]
+        model = ModelConfig(stored["model"]).stated() | without_none(model)
+        dtype = stored["train"]["dtype"]
+        reading = chosen_options(ReadOptions.from_json(stored["data"])) | reading
     elif config.train.warm_start:
         trained = load(config.train.warm_start)
-        model, dtype = with_inherited_options(trained, model), trained.dtype_name
-    return replace(config, model=model, train=replace(config.train, dtype=config.train.dtype or dtype))  # type: ignore[arg-type]
+        model = with_inherited_options(trained, model)
+        dtype = trained.dtype_name
+        source = (in_memory or {}).get(config.data.train, config.data.train)
+        about_labels = replace(trained.calibration.reading, ignore_cell=False)  # `_warm_reading` sees to the cells
+        reading = chosen_options(reading_for(about_labels, source, reading))
+    if config.data.ignore_cell is not None:
+        reading["ignore_cell"] = config.data.ignore_cell
+    train = replace(config.train, dtype=config.train.dtype or dtype)  # type: ignore[arg-type]
+    return replace(config, data=replace(config.data, **reading), model=model, train=train)
 
 
 def first_model(config: RunConfig, splits: Splits) -> ForceField:
     """A new model that is fitted to `splits.train`, or the warm start. `config` has its inherited settings."""
     summaries = {}
+    reading = splits.reading
     if config.train.warm_start:
         model = _warm_model(config.train.warm_start, config, splits)
+        reading = _warm_reading(model, config, splits)
     else:
         model, summaries["train"] = _new_model(config, splits)
-    model.calibration = replace(model.calibration, reading=splits.reading)
+    model.calibration = replace(model.calibration, reading=reading)
     set_fused(model, config.train.fused)
     model = model.to(getattr(torch, str(config.train.dtype)))
 
@@ -66,7 +94,7 @@ def first_model(config: RunConfig, splits: Splits) -> ForceField:
     predicted = predicted_labels(model, splits)
     for name in ("train", "valid"):
         _require_labels(name, summaries[name], predicted, config.loss_config())
-    _warn_of_idle_weights(summaries["train"], predicted, config.loss_config())
+    _warn_of_idle_weights(model, summaries["train"], predicted, config.loss_config())
     _describe_reach(model)
     return model
 
@@ -83,6 +111,7 @@ def _new_model(config: RunConfig, splits: Splits) -> tuple[ForceField, Summary]:
     def check(index: int, structure: Structure) -> None:
         with located(f"{config.data.train}, structure {splits.train.indices[index]}"):
             check_neighbours(structure, options.cutoff)
+            check_weights(structure.metadata)
 
     survey = Survey(splits.train, options.cutoff, check)
     calibration = calibrate(survey, options.charge_input, options.spin_input, splits.isolated_energies)
@@ -104,6 +133,7 @@ def _warm_model(path: str, config: RunConfig, splits: Splits) -> ForceField:
     survey = DomainSurvey(trained.config.cutoff, calibration.domain)
     for index, structure in zip(splits.train.indices, splits.train, strict=True):
         with located(f"{config.data.train}, structure {index}"):
+            check_weights(structure.metadata)
             survey.add(structure)
     if trained.is_local:  # only the size gate uses the range, and it is new
         sizes = sizes_of(splits.train)
@@ -114,6 +144,19 @@ def _warm_model(path: str, config: RunConfig, splits: Splits) -> ForceField:
     return model
 
 
+def _warm_reading(trained: ForceField, config: RunConfig, splits: Splits) -> ReadOptions:
+    """A model that ignored cells goes on doing so. New data with cells may be boxed molecules or real bulk, though."""
+    is_settled = config.data.ignore_cell is not None or splits.reading.ignore_cell
+    if is_settled or not trained.calibration.reading.ignore_cell:
+        return splits.reading
+    if any(structure.pbc.any() for _, subset in splits.sets() for structure in subset):
+        raise InputError(
+            f"{config.train.warm_start} was trained with ignore_cell, and the new data is periodic. Say whether its "
+            "cells count, with --data.ignore_cell true or false."
+        )
+    return replace(splits.reading, ignore_cell=True)
+
+
 def _require_labels(name: str, found: Summary, predicted: Collection[str], loss: LossConfig) -> None:
     present = [label for label in LABELS if found.labelled.get(label)]
     counts = ", ".join(f"{found.labelled[label]} with {label}" for label in present)
@@ -122,8 +165,13 @@ def _require_labels(name: str, found: Summary, predicted: Collection[str], loss:
         raise InputError(f"The {name} set has no label that the model predicts and whose weight is above zero.")
 
 
-def _warn_of_idle_weights(found: Summary, predicted: Collection[str], loss: LossConfig) -> None:
+def _warn_of_idle_weights(model: ForceField, found: Summary, predicted: Collection[str], loss: LossConfig) -> None:
+    """Only of those that were changed, since a saved config states them all."""
     usual = LossConfig({})
+    has_penalty = isinstance(model.long_range.penalty(), torch.Tensor)
+    if not has_penalty and loss.general.gate_penalty not in (0, usual.general.gate_penalty):
+        message = "train.gate_penalty has no effect, since this model has no size gate."
+        warnings.warn(message, UnusedOptionWarning, stacklevel=1)
     for label in LABELS:
         is_chosen = loss.weight_of(label) not in (0, usual.weight_of(label))
         if is_chosen and not (label in predicted and found.labelled.get(label)):

@@ -25,7 +25,7 @@ from range_e3.training.first_model import first_model, predicted_labels, with_in
 from range_e3.training.loop import Loop, Progress
 from range_e3.training.monitoring import Monitor, plot_learning_curve, require_tensorboard
 from range_e3.training.run_folder import RunFolder
-from range_e3.training.splits import Splits, load_splits, refuse_training_data_as_test
+from range_e3.training.splits import Splits, load_splits, refuse_training_data_as_test, saved_splits
 from range_e3.training.trainer import Trainer, TrainingDiverged
 
 logger = logging.getLogger(__name__)
@@ -70,11 +70,12 @@ def run_training(config: RunConfig, in_memory: Mapping[str, DataSource] | None =
         require_tensorboard()
     with join_ranks(config.train.device) as (ranks, device), ExitStack() as stack:
         folder = RunFolder(config.out)
-        config = with_inherited_settings(config, ranks.on_leader(folder.stored_options))
+        config = with_inherited_settings(config, ranks.on_leader(folder.stored_options), in_memory)
         _check_options(config, speak=ranks.leads)
         status = ranks.on_leader(folder.status)
         ranks.on_leader(lambda: folder.check(config))
-        splits = load_splits(config.data, in_memory)
+        saved_sets = ranks.on_leader(folder.sets_of_version_1)
+        splits = load_splits(config.data, in_memory) if saved_sets is None else saved_splits(config.data, saved_sets)
         checkpoint = _resume(folder, config, splits) if status.has_checkpoint else _begin(config, splits)
         progress = Progress(**checkpoint.values)
         if status.is_finished:
@@ -122,10 +123,10 @@ def _begin(config: RunConfig, splits: Splits) -> Checkpoint:
 
 def _resume(folder: RunFolder, config: RunConfig, splits: Splits) -> Checkpoint:
     checkpoint = load_checkpoint(folder.checkpoint, fused=config.train.fused)
-    is_same_data = False
-    with suppress(InputError):  # the model refuses a structure, so it has not trained on it
-        is_same_data = checkpoint.values["data"] == splits.fingerprint(predicted_labels(checkpoint.model, splits))
-    if not is_same_data:
+    labels: list[str] = []
+    with suppress(InputError):  # a structure that the model refuses shows as other data below
+        labels = predicted_labels(checkpoint.model, splits)
+    if checkpoint.values["data"] != splits.fingerprint(labels):
         raise InputError(
             f"{folder.path} holds a run on other data. Give the same data to continue it, or choose another --out."
         )

@@ -17,18 +17,23 @@ class RunData:
     """The paths of a `config`. One that is a key of `in_memory` stands for those structures.
 
     `reading` is how the training data was read, by `prepare` or here. The other files follow it, as they will later
-    for the trained model.
+    for the trained model, unless `follow_training_data` is false.
     """
 
-    def __init__(self, config: DataConfig, in_memory: Mapping[str, DataSource] | None = None) -> None:
+    def __init__(
+        self, config: DataConfig, in_memory: Mapping[str, DataSource] | None = None, follow_training_data: bool = True
+    ) -> None:
         self.config = config
         self.in_memory = in_memory or {}
         self.train = open_data(self._source(config.train), ReadOptions(**self._given_for(config.train)))
-        self.reading = ReadOptions(**chosen_options(config) | chosen_options(reading_of(self.train)))
+        recorded = chosen_options(reading_of(self.train)) if follow_training_data else {}
+        self.reading = ReadOptions(**chosen_options(config) | recorded)
+        self.follows = follow_training_data
 
     def open(self, path: str) -> Sequence[Structure]:
         """Further data of the run."""
-        return open_as_trained(self.reading, self._source(path), self._given_for(path))
+        source, given = self._source(path), self._given_for(path)
+        return open_as_trained(self.reading, source, given) if self.follows else open_data(source, ReadOptions(**given))
 
     def isolated_atoms(self) -> tuple[list[int], dict[int, float]]:
         """The indices of those in the training data, and all of their energies by atomic number."""

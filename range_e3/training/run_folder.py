@@ -10,6 +10,7 @@ import numpy as np
 import yaml
 
 from data_lmdb import InputError
+from data_lmdb.splits.marks import SETS
 from range_e3.model.config import ModelConfig
 from range_e3.model.model_file import BEST_MODEL, VERSION_1_OPTIONS
 from range_e3.options import without_none
@@ -65,13 +66,23 @@ class RunFolder(ResumableFolder):
                 f"{self.path} holds a run without its checkpoint, so it cannot continue. Choose another --out; "
                 "train.warm_start goes on from its model."
             )
-        if "reach" not in stored["model"] and stored["model"]["long_range"] == "range":
-            # A run of version 1. What the command leaves open has the defaults of that version.
+        if _is_of_version_1(stored):
+            # What the command leaves open has the defaults of that version.
             stored["model"] = VERSION_1_OPTIONS | stored["model"]
             defaults = {name: stored["model"].get(name) for name in (*VERSION_1_OPTIONS, "size_gate")}
             config = replace(config, model=defaults | without_none(config.model))
         before = identity_of(stored | {"model": ModelConfig(stored["model"]).effective()})
         self.require_same(before, config.identity(), advice="train.warm_start goes on from its model with new options.")
+
+    def sets_of_version_1(self) -> dict[str, np.ndarray] | None:
+        """The saved indices of each set, if this is a run of that version. Its rules for marks were not today's."""
+        stored = self.stored_options()
+        if stored is None or not _is_of_version_1(stored) or not self.checkpoint.exists():
+            return None
+        paths = {name: self.path / f"{name}_indices.npy" for name in SETS}
+        if not paths["train"].exists():
+            return None
+        return {name: np.load(path) if path.exists() else np.zeros(0, dtype=int) for name, path in paths.items()}
 
     def start(self, config: RunConfig, splits: Splits) -> None:
         """Write the options and the indices of each set."""
@@ -99,3 +110,7 @@ class RunFolder(ResumableFolder):
         """The rows of the log, without one that a kill has cut short."""
         lines = self.log.read_text(encoding="utf-8").splitlines(keepends=True) if self.log.is_file() else []
         return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def _is_of_version_1(stored: dict[str, Any]) -> bool:
+    return "label_keys" not in stored["data"] and "reach" not in stored["model"]

@@ -85,6 +85,20 @@ def load_splits(config: DataConfig, in_memory: Mapping[str, DataSource] | None =
     return Splits(Subset(source, training), sets["valid"], sets["test"], isolated_energies, files.reading)
 
 
+def saved_splits(config: DataConfig, indices: Mapping[str, np.ndarray]) -> Splits:
+    """The sets of a run of version 1, from its saved `indices`. Such a run read each file with its own options only."""
+    files = RunData(config, follow_training_data=False)
+    sets = []
+    for name in SETS:
+        path = getattr(config, name) or config.train
+        data = files.train if path == config.train else files.open(path)
+        if indices[name].max(initial=0) >= len(data):
+            raise InputError(f"{path} holds fewer structures than this run's {name} set had. Give the same data.")
+        sets.append(Subset(data, indices[name]))
+    train, valid, test = sets
+    return Splits(train, valid, test, files.isolated_atoms()[1], files.reading)
+
+
 def refuse_training_data_as_test(config: DataConfig, splits: Splits) -> None:
     """Content counts, so a copy or the shards of the training file are found too. A few shared structures only warn."""
     for name in (name for name in HELD_OUT if getattr(config, name)):
@@ -92,7 +106,7 @@ def refuse_training_data_as_test(config: DataConfig, splits: Splits) -> None:
         trained = set(held_out).intersection(map(_geometry, splits.train))
         shared = len([geometry for geometry in held_out if geometry in trained])
         finding = f"{shared} of the {len(held_out)} structures of data.{name} are in the training set"
-        if name == "test" and shared > len(held_out) / 2:
+        if name == "test" and shared > min(len(held_out), len(splits.train)) / 2:
             raise InputError(
                 f"{finding}, so their errors would be no test. Give other structures, or take them out of the "
                 "training data with data.test_where."

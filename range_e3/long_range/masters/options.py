@@ -110,7 +110,11 @@ class RangeOptions(LayerOptions):
         idle = []
         if self.master_degree == 0:
             idle += ["tensor_channels", "solid_harmonics", "tensor_write_back"]
-        if not self.has_fragments:
+        has_no_encoding = self.encoding is False
+        places_atoms = not has_no_encoding or (self.solid_harmonics and self.master_degree > 0)
+        if has_no_encoding:
+            idle += ["absolute_lengths"] if self.periodic_encoding else ["absolute_lengths", "encoded_values"]
+        if not self.has_fragments or not places_atoms:
             idle += ["encode_molecules"]
         if self.range_variant == "paper":
             idle += ["reach"]
