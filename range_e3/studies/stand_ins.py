@@ -1,11 +1,11 @@
 """What the generators of stand-in data share: geometries from MMFF94, labels from GFN2-xTB. Needs the extra [xtb]."""
 
 import argparse
+import io
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import ase.io
@@ -17,6 +17,8 @@ from rdkit import Chem
 from rdkit.Chem import rdDistGeom, rdForceFieldHelpers
 from tblite.ase import TBLite
 from tqdm import tqdm
+
+from range_e3.runs.files import write_whole
 
 KCAL_PER_MOL = units.kcal / units.mol
 TIME_STEP = 1.0 * units.fs
@@ -140,12 +142,11 @@ def stand_in_parser(description: str | None) -> argparse.ArgumentParser:
 def write(path: Path, structures: Sequence[Atoms], failed: int) -> None:
     """Let `structures` appear whole at `path`, and print the size of each split and how many `failed` their SCF."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=path.parent, prefix=".") as folder:
-        draft = Path(folder) / path.name
-        ase.io.write(draft, structures, format="extxyz")
-        if path.exists():
-            sys.exit(f"{path} was created while this script ran, and is left as it is. Name another file.")
-        draft.rename(path)
+    if path.exists():
+        sys.exit(f"{path} was created while this script ran, and is left as it is. Name another file.")
+    text = io.StringIO()
+    ase.io.write(text, structures, format="extxyz")
+    write_whole(path, text.getvalue().encode())
     counts = Counter(atoms.info["split"] for atoms in structures)
     sizes = ", ".join(f"{counts[split]} {split}" for split in ("train", "valid", "test"))
     print(f"{path}: {sizes}; {failed} skipped because the SCF failed")
