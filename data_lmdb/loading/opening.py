@@ -31,7 +31,7 @@ def open_data(
     """
     if isinstance(source, str | os.PathLike):
         return _open_path(Path(source), options, require_labels)
-    return _open_objects(source, options, require_labels)
+    return _open_objects(listed(source), options, require_labels)
 
 
 def _open_path(path: Path, options: ReadOptions, require_labels: bool) -> Sequence[Structure]:
@@ -48,11 +48,16 @@ def _open_path(path: Path, options: ReadOptions, require_labels: bool) -> Sequen
     return _adjusted(shards, options, str(shards.folder))
 
 
-def _open_objects(source: Any, options: ReadOptions, require_labels: bool) -> Sequence[Structure]:
+def listed(source: Any) -> Any:
+    """A single structure, or an iterator such as that of `ase.io.iread`, as a list. A path or a data set stays."""
     if isinstance(source, Atoms | Structure):
-        source = [source]
-    elif not is_indexable(source):
-        source = list(source) if isinstance(source, Iterable) else [source]
+        return [source]
+    if isinstance(source, str | os.PathLike) or is_indexable(source):
+        return source
+    return list(source) if isinstance(source, Iterable) else [source]
+
+
+def _open_objects(source: Any, options: ReadOptions, require_labels: bool) -> Sequence[Structure]:
     if not len(source):
         raise InputError("The data holds no structures. Give at least one.")
     if not isinstance(source[0], Structure):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ase import units
 
+from data_lmdb.store.shard import file_sha256
 from range_e3.md.config import MdConfig
 from range_e3.md.folder import MdFolder
 from range_e3.md.observables import Observer
@@ -75,6 +76,6 @@ def _identity(path: Path, model: ForceField, start: Start, config: MdConfig) -> 
     return options | {
         "device": model.device.type,
         "dtype": model.dtype_name,
-        "model": Content(hashlib.sha256(path.read_bytes()).hexdigest()),
+        "model": Content(file_sha256(path)),
         "structure": Content(hashlib.sha256(start_bytes).hexdigest()),
     }

@@ -4,7 +4,7 @@ The record of that is a `ReadOptions`. It goes from the file or the shards' mani
 """
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 from ase import Atoms
 
 from data_lmdb import DataSource, InputError, ReadOptions, Structure, Subset, open_data, reading_of, select
+from data_lmdb.loading.opening import listed
 from range_e3.model.force_field import ForceField
 from range_e3.options import options_in, refuse_unknown, without_none
 
@@ -102,13 +103,6 @@ def has_keys_and_units(source: Any) -> bool:
     if isinstance(source, str | Path):
         return Path(source).is_file()
     return len(source) > 0 and isinstance(source[0], Atoms)
-
-
-def listed(source: Any) -> Any:
-    """A single structure, or an iterator such as that of `ase.io.iread`, as a list."""
-    if isinstance(source, Atoms | Structure):
-        return [source]
-    return list(source) if isinstance(source, Iterator) else source
 
 
 def name_of(source: DataSource) -> str:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from data_lmdb import InputError
 from data_lmdb.errors import located
+from data_lmdb.store.shard import file_sha256
 from range_e3.model.model_file import BEST_MODEL
 from range_e3.report.tables import printable
 from range_e3.training import RunConfig
@@ -150,8 +151,7 @@ def _file_digest(path: str) -> str:
     """Shards count by their manifest, and a run folder by its model."""
     candidates = (Path(path, "manifest.json"), Path(path, BEST_MODEL))
     file = next((candidate for candidate in candidates if candidate.is_file()), Path(path))
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+    return file_sha256(file)
 
 
 def _limit(cells: int) -> None:

@@ -92,9 +92,10 @@ def first_model(config: RunConfig, splits: Splits) -> ForceField:
             summaries[name].add(structure)
 
     predicted = predicted_labels(model, splits)
+    loss = config.loss_config()
     for name in ("train", "valid"):
-        _require_labels(name, summaries[name], predicted, config.loss_config())
-    _warn_of_idle_weights(model, summaries["train"], predicted, config.loss_config())
+        _require_labels(name, summaries[name], predicted, loss)
+    _warn_of_idle_weights(model, summaries["train"], predicted, loss)
     _describe_reach(model)
     return model
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from data_lmdb import DataSource, InputError
+from data_lmdb.loading.opening import listed
 from range_e3.evaluation import measure
 from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import Checkpoint, load, load_checkpoint
-from range_e3.model.reading import listed
 from range_e3.options import UnusedOptionWarning
 from range_e3.runs.files import write_json
 from range_e3.runs.ranks import Ranks, join_ranks

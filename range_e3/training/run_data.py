@@ -7,7 +7,7 @@ import numpy as np
 
 from data_lmdb import DataSource, InputError, ReadOptions, Structure, open_data, reading_of, sizes_of
 from data_lmdb.species import symbol_of
-from range_e3.model.reading import ADJUSTMENTS, chosen_options, has_keys_and_units, open_as_trained
+from range_e3.model.reading import chosen_options, has_keys_and_units, open_as_trained
 from range_e3.training.config import DataConfig
 
 ONLY_THE_ENERGY = {"forces_key": "none", "stress_key": "none", "label_keys": {}, "label_units": {}}
@@ -55,12 +55,11 @@ class RunData:
 
     def _given_for(self, path: str) -> dict[str, Any]:
         """Keys and units are for the run's files. Shards refuse them only if the run has no file at all."""
-        given = chosen_options(self.config)
         paths = filter(None, (self.config.train, self.config.valid, self.config.test, self.config.isolated_atoms))
         run_has_files = any(has_keys_and_units(self._source(each)) for each in paths)
         if run_has_files and not has_keys_and_units(self._source(path)):
-            return {name: value for name, value in given.items() if name in ADJUSTMENTS}
-        return given
+            return chosen_options(self.config.adjustments())
+        return chosen_options(self.config)
 
 
 def _is_marked_as_isolated(structure: Structure) -> bool:

@@ -101,9 +101,11 @@ def saved_splits(config: DataConfig, indices: Mapping[str, np.ndarray]) -> Split
 
 def refuse_training_data_as_test(config: DataConfig, splits: Splits) -> None:
     """Content counts, so a copy or the shards of the training file are found too. A few shared structures only warn."""
-    for name in (name for name in HELD_OUT if getattr(config, name)):
-        held_out = [_geometry(structure) for structure in getattr(splits, name)]
-        trained = set(held_out).intersection(map(_geometry, splits.train))
+    geometries = {name: list(map(_geometry, getattr(splits, name))) for name in HELD_OUT if getattr(config, name)}
+    if not geometries:
+        return
+    trained = set().union(*geometries.values()).intersection(map(_geometry, splits.train))
+    for name, held_out in geometries.items():
         shared = len([geometry for geometry in held_out if geometry in trained])
         finding = f"{shared} of the {len(held_out)} structures of data.{name} are in the training set"
         if name == "test" and shared > min(len(held_out), len(splits.train)) / 2:
