@@ -19,6 +19,11 @@ from range_e3.testing import perturb  # noqa: E402
 ROOT = Path(__file__).resolve().parents[1]
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = ROOT.parent / "shared"

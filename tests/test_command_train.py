@@ -125,7 +125,7 @@ def test_tensorboard_gets_the_log(train, tmp_path):
     assert [scalar.value for scalar in scalars] == pytest.approx(logged)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_training_on_cuda_follows_the_cpu(train, tmp_path):
     flags = ["--train.dtype", "float64", "--train.optimizer", "adam"]
     assert train(*flags, out="cpu")[0] == train(*flags, "--train.device", "cuda", "--train.workers", 2)[0] == 0

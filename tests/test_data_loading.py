@@ -91,7 +91,7 @@ def test_batches_are_the_collated_structures_in_order(data, workers, cutoff):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("workers", [0, 2])
 def test_prefetched_batches_outlast_slow_kernels(folder, workers):
     data, copies = Dataset(folder), []

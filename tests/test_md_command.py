@@ -150,7 +150,7 @@ def test_the_papers_recipes_run(md, shared, tmp_path, recipe, structure, observa
     assert observable in name
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_md_runs_and_continues_on_a_gpu(md, tmp_path):
     for out, steps in (("whole", 20), ("parts", 10), ("parts", 20)):
         assert md(out, "--steps", steps, "--device", "cuda", "--replicas", 2)[0] == 0

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from ase import Atoms
 from small_models import BACKBONES, small
 
@@ -218,7 +217,7 @@ def test_an_atom_alone_has_exactly_its_given_energy_and_leaves_smoothly(build):
     assert_close(forces[6, 2], (energy[5] - energy[4]) / 2e-6, 1e-6)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_cuda_agrees_with_the_cpu(build):
     model, batch = build(zbl=True), batch_of(*MIXED)
     expected = model(batch, stress=True)
