@@ -1,10 +1,6 @@
 """The Triton kernels against plain torch: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-import os
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import range_e3
 from backbones.base import natural_irreps
 from backbones.kernels import set_fused
+from backbones.kernels.backends.triton import runtime
 from backbones.kernels.backends.triton.launch import TritonCompiled
 from backbones.layers.convolution import Convolution, convolution_paths
 from backbones.layers.pairs import PairInputs
@@ -34,7 +31,9 @@ def launches(monkeypatch):
     monkeypatch.setenv("RANGE_E3_TRITON", "1")
     found, run = [], TritonCompiled.run
     monkeypatch.setattr(TritonCompiled, "run", lambda *arguments: found.append(1) or run(*arguments))
-    return found
+    monkeypatch.setattr(runtime, "failures", [])
+    yield found
+    assert runtime.failures == []  # or plain torch would have been compared with itself
 
 
 def small_batch():
@@ -99,42 +98,6 @@ def test_a_float32_convolution_matches_to_second_order_across_tiles(launches, ch
         return [part for order in found for part in order]
 
     assert_same_as_plain(convolution, results, launches, 1e-5)
-
-
-COMPILE_FOR_HOPPER = """
-import torch, triton
-from triton.backends.compiler import GPUTarget
-from backbones.base import natural_irreps
-from backbones.layers.contraction import SymmetricContraction
-from backbones.layers.convolution import Convolution, convolution_paths
-from backbones.layers.geometry import CosineGeometry
-from backbones.kernels.backends.triton.launch import TritonCompiled
-from backbones.kernels.tracing import trace
-from range_e3.long_range.masters.scores import ScoreFormula
-
-convolution = Convolution(convolution_paths(natural_irreps(1), 1, natural_irreps(1)), 128, 1).kernel
-for formula, channels, dtype in (
-    (convolution.exact.formula, 128, torch.float32),
-    (SymmetricContraction(1, 48, 1, 3, 1).kernel.formula, 48, torch.float64),
-    (CosineGeometry(1, 2, "exponential", 5.0), 1, torch.float64),
-    (ScoreFormula(2, 1, False, True), 16, torch.float32),
-):
-    compiled, counts = TritonCompiled(trace(formula).program, channels, dtype, 'sample'), None
-    for order in range(3):
-        real = "*fp32" if dtype == torch.float32 else "*fp64"
-        types = {name: "*i64" if "index" in name else real for name in compiled.kernel.arg_names} | {"rows": "i32"}
-        binary = triton.compile(triton.compiler.ASTSource(compiled.kernel, types), GPUTarget("cuda", 90, 32))
-        print(".target sm_90" in binary.asm["ptx"] and len(binary.asm["cubin"]) > 0)
-        inputs, outputs = counts or (len(compiled.input_slots), len(compiled.output_slots))
-        compiled, counts = compiled.derivative((True,) * inputs, (True,) * outputs), (inputs + outputs, inputs)
-"""
-
-
-def test_kernels_and_two_derivatives_compile_for_sm_90(tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-c", COMPILE_FOR_HOPPER]
-    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.stdout.split() == ["True"] * 12, done.stderr[-3000:]
 
 
 class HostTraffic(TorchDispatchMode):

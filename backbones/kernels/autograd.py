@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backbones.kernels.backends.compiled import Compiled, Loop, Shapes
+from backbones.kernels.backends.compiled import Compiled, Shapes
+from backbones.kernels.backends.plain import PlainFormula
 from backbones.kernels.formula import Formula, output_row
+from backbones.kernels.program import Loop
 from backbones.kernels.torch_private import backward_will_run
 from backbones.kernels.tracing import trace
 
@@ -60,10 +62,14 @@ class _Launch(torch.autograd.Function):
 class Fused:
     """A formula that is compiled for one back end, channel count and dtype. It takes and returns tensors by name."""
 
-    def __init__(self, back_end: type[Compiled], formula: Formula, channels: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, back_end: type[Compiled], formula: Formula, channels: int, dtype: torch.dtype, unsorted: str | None
+    ) -> None:
         traced = trace(formula)
         self.formula = formula
-        self.compiled = back_end(traced.program, channels, dtype, title=type(formula).__name__)
+        plain = PlainFormula(formula, traced, channels)
+        unsorted_at = traced.indices.index(unsorted) if unsorted in traced.indices else None
+        self.compiled = back_end(traced.program, channels, dtype, type(formula).__name__, plain, unsorted_at)
         self.inputs, self.indices, self.outputs = traced.inputs, traced.indices, traced.outputs
         self.input_lengths = self.compiled.row_lengths[: len(self.inputs)]
         self.output_layouts = [
@@ -78,7 +84,7 @@ class Fused:
         rows = indices[0].shape[0] if indices else inputs[0].shape[0]
         self._check(inputs, indices, rows)
         shapes = [(output_rows if indexed else rows, *row) for indexed, row in self.output_layouts]
-        results = _Launch.apply((self.compiled, Loop(rows, indices), shapes), *inputs)
+        results = _Launch.apply((self.compiled, Loop(rows, indices, output_rows), shapes), *inputs)
         return dict(zip(self.outputs, results, strict=True))
 
     def _check(self, inputs: Sequence[Tensor], indices: Sequence[Tensor], rows: int) -> None:
@@ -95,6 +101,6 @@ class Fused:
 
 
 @cache
-def fuse(back_end: type[Compiled], formula: Formula, channels: int, dtype: torch.dtype) -> Fused:
+def fuse(back_end: type[Compiled], formula: Formula, channels: int, dtype: torch.dtype, unsorted: str | None) -> Fused:
     """The `Fused` of these arguments, which is built once in a process."""
-    return Fused(back_end, formula, channels, dtype)
+    return Fused(back_end, formula, channels, dtype, unsorted)

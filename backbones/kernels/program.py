@@ -6,13 +6,24 @@ no intermediate value ever reaches memory.
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
 from backbones.kernels.operations import Operation
 
 SHARED_ROW = -1  # as a place's `at`: the operand has one row
+
+
+class Loop(NamedTuple):
+    """What a program and all its derivatives run over."""
+
+    rows: int
+    indices: Sequence[Tensor]  # each [rows], int64 and contiguous
+    output_rows: int | None  # of the formula's outputs that an index picks rows of
 
 
 class Operand(NamedTuple):
@@ -138,6 +149,12 @@ class Program:
         inputs = {input_variable(slot): self.inputs[slot] for slot in sorted(self.inputs)}
         outputs = {output_variable(slot): self.outputs[slot] for slot in sorted(self.outputs)}
         return inputs | outputs
+
+    def restricted_to(self, places: Sequence[Place]) -> Program:
+        """The same nodes and operands, with these stores only."""
+        part = copy.copy(self)
+        part.stores = {place: self.stores[place] for place in places}
+        return part
 
     def stores_by_node(self) -> dict[int, list[Place]]:
         """Where each node's value goes. Most go nowhere."""

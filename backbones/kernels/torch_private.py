@@ -23,6 +23,11 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def zero_each(targets: Sequence[Tensor]) -> None:
+    """target ← 0."""
+    torch._foreach_zero_(list(targets))
+
+
 def scale_each(targets: Sequence[Tensor], factor: float) -> None:
     """target ← factor · target."""
     torch._foreach_mul_(list(targets), factor)

@@ -132,7 +132,8 @@ class SymmetricContraction(nn.Module):
         counts = Counter(kinds)
         divisors = torch.tensor([counts[kind] for kind in kinds])
         self.weight = nn.Parameter(torch.randn(elements, len(self.products), channels) / divisors[:, None])
-        self.kernel = Kernel(ContractionFormula(self.products, tuple(sources), tuple(targets)), channels)
+        formula = ContractionFormula(self.products, tuple(sources), tuple(targets))
+        self.kernel = Kernel(formula, channels, unsorted="species")
 
     def forward(
         self,

@@ -54,8 +54,8 @@ class PairKernel(nn.Module):
 
     def __init__(self, formula: Formula, channels: int) -> None:
         super().__init__()
-        self.exact = Kernel(formula, channels)
-        self.tabulated = Kernel(Tabulated(formula), channels)
+        self.exact = Kernel(formula, channels, unsorted="second")  # pairs come sorted by their first atom
+        self.tabulated = Kernel(Tabulated(formula), channels, unsorted="second")
 
     def forward(self, radial: nn.Module, pairs: PairInputs, atoms: int, **of_atoms: Tensor | None) -> dict[str, Tensor]:
         """The formula's outputs, each with a row for each of the `atoms`. `of_atoms` are its other inputs."""

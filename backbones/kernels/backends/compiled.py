@@ -4,12 +4,13 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-from backbones.kernels.program import Program, differentiate
+from backbones.kernels.backends.plain import Plain, PlainDerivative
+from backbones.kernels.program import Loop, Program, differentiate
 
 PRINT_SWITCH = "RANGE_E3_PRINT_KERNELS"
 
@@ -17,20 +18,20 @@ Shapes: TypeAlias = Sequence[Any]
 """The shape of the tensor in each slot; None where there is none."""
 
 
-class Loop(NamedTuple):
-    """What a program and all its derivatives run over."""
-
-    rows: int
-    indices: Sequence[Tensor]  # each [rows], int64 and contiguous
-
-
 class Compiled(ABC):
-    """A program as machine code for one channel count and dtype. `title` heads its source when that is printed."""
+    """A program as machine code for one channel count and dtype.
+
+    `title` names it in messages, and `plain` computes the same in torch. `unsorted` is the position of an index whose
+    equal values lie apart.
+    """
 
     comment: str  # what starts a comment in the back end's language
 
-    def __init__(self, program: Program, channels: int, dtype: torch.dtype, title: str) -> None:
+    def __init__(
+        self, program: Program, channels: int, dtype: torch.dtype, title: str, plain: Plain, unsorted: int | None
+    ) -> None:
         self.program, self.channels, self.dtype, self.title = program, channels, dtype, title
+        self.plain, self.unsorted = plain, unsorted
         self.input_slots, self.output_slots = sorted(program.inputs), sorted(program.outputs)
         self.row_lengths = [operand.row_length(channels) for operand in program.operands().values()]
         self._derivatives: dict[tuple[tuple[bool, ...], tuple[bool, ...]], Self] = {}
@@ -56,8 +57,9 @@ class Compiled(ABC):
         """The result of `differentiate`, which is compiled when it is first asked for."""
         if (wanted, given) not in self._derivatives:
             program = differentiate(self.program, wanted, given)
-            title = f"derivative of {self.title}"
-            self._derivatives[wanted, given] = type(self)(program, self.channels, self.dtype, title)
+            title, plain = f"derivative of {self.title}", PlainDerivative(self.plain, wanted, given)
+            derivative = type(self)(program, self.channels, self.dtype, title, plain, self.unsorted)
+            self._derivatives[wanted, given] = derivative
         return self._derivatives[wanted, given]
 
     def launch(self, loop: Loop, inputs: Sequence[Any], output_shapes: Shapes) -> tuple[Tensor | None, ...]:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from backbones.kernels.backends.c.compiler import find_compiler, load_library
 from backbones.kernels.backends.c.source import CEmitter
-from backbones.kernels.backends.compiled import Compiled, Loop, Shapes
-from backbones.kernels.program import Compute
+from backbones.kernels.backends.compiled import Compiled, Shapes
+from backbones.kernels.program import Compute, Loop
 from backbones.kernels.tape import run_compiled
 
 LEAST_THREADED_WORK = 40_000  # vector operations; fewer finish before a second thread has woken
