@@ -266,7 +266,7 @@ def test_md_through_a_collision_has_the_models_forces_and_the_error_of_verlet_al
 def test_a_calculator_replays_tapes_as_fragments_part(build, path, molecules):
     model = build(master_degree=2, encode_molecules=molecules)
     calculator = range_e3.Calculator(model)
-    calculator._predictor.patience = 0
+    calculator._predictor.tapes.patience = 0
     for s in np.linspace(0, 1, 12):
         atoms = Atoms(cell=[14, 15, 16], pbc=True) + path(s)
         atoms.wrap()

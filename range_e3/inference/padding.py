@@ -1,9 +1,8 @@
-"""Fill a list of pairs up to one of few lengths, so that a few tapes serve a whole simulation."""
+"""Fill a list of pairs up to one of few lengths, so that a few recordings serve a whole simulation."""
 
 from dataclasses import dataclass, replace
 from math import ceil
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -33,6 +32,12 @@ def padded(pairs: Pairs, atom: int, cutoff: float) -> PaddedPairs:
     return replace(filled, fragments=_pad_links(pairs.fragments, atom), molecules=_pad_links(pairs.molecules, atom))
 
 
+def padded_batch(batch: Batch, cutoff: float) -> Batch:
+    """The batch with its pairs `padded`."""
+    assert batch.pairs is not None
+    return replace(batch, pairs=padded(batch.pairs, len(batch.numbers) - 1, cutoff))
+
+
 def _pad_links(fragments: Fragments | None, atom: int) -> Fragments | None:
     if fragments is None or fragments.links is None:
         return fragments
@@ -44,16 +49,11 @@ def _pad_links(fragments: Fragments | None, atom: int) -> Fragments | None:
 
 
 def _filled(pairs: Pairs, length: int, atom: int, radius: float) -> PaddedPairs:
-    """In NumPy, which takes less time than torch on arrays this small."""
-    first, second = np.full(length, atom), np.full(length, atom)
-    shift = np.zeros((length, 3), dtype=np.int64)
-    beyond = np.full((length, 1), 0.6 * radius)  # on each of three axes, so 0.6 √3 = 1.04 radii in all
-    real = slice(len(pairs))
-    first[real] = pairs.first.numpy()
-    second[real] = pairs.second.numpy()
-    shift[real] = pairs.shift.numpy()
-    beyond[real] = 0
-    return PaddedPairs(*map(torch.from_numpy, (first, second, shift, beyond)))
+    missing = length - len(pairs)
+    beyond = torch.zeros(length, 1, dtype=torch.float64, device=pairs.first.device)
+    beyond[len(pairs) :].fill_(0.6 * radius)  # on each of three axes, so 0.6 √3 = 1.04 radii in all
+    first, second = pad(pairs.first, (0, missing), value=atom), pad(pairs.second, (0, missing), value=atom)
+    return PaddedPairs(first, second, pad(pairs.shift, (0, 0, 0, missing)), beyond)
 
 
 def _power_of_two_above(count: int) -> int:

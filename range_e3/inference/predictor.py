@@ -3,8 +3,8 @@
 import copy
 import logging
 import threading
-from collections import Counter, OrderedDict
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,15 @@ from torch import Tensor
 from backbones.kernels.tape import Tape, Unrepeatable
 from backbones.kernels.torch_private import tensor_slots, tensors_in
 from data_lmdb import Batch
+from range_e3.inference import graphs
 from range_e3.inference.padding import PaddedPairs, padded
+from range_e3.inference.recordings import PATIENCE, Recordings
 from range_e3.long_range.masters.network import is_dense
 from range_e3.model.force_field import ForceField, Prediction
 
 logger = logging.getLogger(__name__)
 
-MOST_PAIRS = 12_000  # beyond, the kernels take so long that Python's share no longer matters
-PATIENCE = 8  # calls before a recording, which costs about as much as that many
-MOST_TAPES = 12
+MOST_PAIRS = 12_000  # on a CPU; beyond, the kernels take so long that Python's share no longer matters
 # Between the structure that a tape is recorded on, and the one that it is checked on:
 DISPLACEMENT = 0.1  # Å
 STRAIN = 0.01
@@ -30,7 +30,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-10}  # of a tape against the
 
 
 class Predictor:
-    """Calls a frozen model. A small system that keeps coming back on the CPU is replayed from a tape.
+    """Calls a frozen model. A small system that keeps coming back is replayed: from a tape, or on a GPU a graph.
 
     A tape is recorded on displaced atoms, and must then give the plain result on the real ones. If one does not, or
     the model cannot be recorded, this predictor uses no tape again. Threads may share a predictor, and take turns
@@ -45,9 +45,9 @@ class Predictor:
     def __init__(self, model: ForceField, patience: int = PATIENCE, tape: bool = True) -> None:
         self.model, self.patience, self.tape = model, patience, tape
         self.repeatable = True
-        self.tapes: OrderedDict[tuple, Tape] = OrderedDict()  # by the layout of the pairs, the latest used last
-        self._plain_calls: Counter[tuple] = Counter()  # by layout
-        self._system: tuple = ()  # what the tapes take for granted
+        self.tapes = Recordings[Tape](patience)
+        self.graphs = graphs.Graphs(patience)
+        self._system: tuple = ()  # what the recordings take for granted
         self._weight_slots = tensor_slots(model)
         self._lock = threading.Lock()
 
@@ -61,12 +61,15 @@ class Predictor:
     def __call__(self, batch: Batch, stress: bool = False) -> Prediction:
         """As `model(batch, stress)`."""
         batch = self.model.ready(batch)
-        if not self.tape or not _suits_a_tape(batch):
+        if not self.tape or not suits_a_recording(batch):
             return self.model(batch, stress)
         assert batch.pairs is not None
         last_atom = len(batch.numbers) - 1
         pairs = padded(batch.pairs, last_atom, self.model.config.cutoff)
         with self._lock:
+            self._forget_another_system(batch, stress)
+            if batch.positions.is_cuda:
+                return self.graphs(partial(self.model, stress=stress), replace(batch, pairs=pairs))
             tape = self._tape_for(batch, pairs, stress) if self.repeatable else None
             if tape is not None:
                 return tape(_inputs(batch, pairs))
@@ -74,44 +77,31 @@ class Predictor:
 
     def _tape_for(self, batch: Batch, pairs: PaddedPairs, stress: bool) -> Tape | None:
         """A kept tape, or a new one if this layout has come often enough."""
-        system = self._describe_system(batch, stress)
-        if system != self._system:
-            self._system = system
-            self._forget()
         layout = pairs.layout()
-        if layout in self.tapes:
-            if self.tapes[layout].is_current():
-                self.tapes.move_to_end(layout)
-                return self.tapes[layout]
-            self._forget()
-
-        if self._plain_calls[layout] < self.patience:
-            self._count_plain_call(layout)
+        tape = self.tapes.find(layout)
+        if tape is not None:
+            if tape.is_current():
+                return tape
+            self.tapes.forget()
+        if not self.tapes.is_due(layout):
             return None
         tape = self._checked_tape(batch, pairs, stress)
         if tape is not None:
-            self._plain_calls.pop(layout, None)
-            self.tapes[layout] = tape
-            if len(self.tapes) > MOST_TAPES:
-                self.tapes.popitem(last=False)
+            self.tapes.keep(layout, tape)
         return tape
 
-    def _count_plain_call(self, layout: tuple) -> None:
-        """Only recent layouts count: one that comes back rarely would not repay its recording."""
-        self._plain_calls[layout] = self._plain_calls.pop(layout, 0) + 1
-        if len(self._plain_calls) > MOST_TAPES:
-            del self._plain_calls[next(iter(self._plain_calls))]
-
-    def _describe_system(self, batch: Batch, stress: bool) -> tuple:
+    def _forget_another_system(self, batch: Batch, stress: bool) -> None:
         addresses = []
         for slots in self._weight_slots:
             addresses += [weight.data_ptr() for weight in slots.values() if weight is not None]
-        fixed = [part.tolist() for part in (batch.numbers, batch.sizes, batch.pbc, batch.charge, batch.spin)]
-        return stress, torch.get_num_threads(), self.model.calibration, addresses, fixed
-
-    def _forget(self) -> None:
-        self.tapes.clear()
-        self._plain_calls.clear()
+        fixed = []
+        if batch.positions.is_cpu:  # a graph reads these again at every replay
+            fixed = [part.tolist() for part in (batch.numbers, batch.sizes, batch.pbc, batch.charge, batch.spin)]
+        system = stress, torch.get_num_threads(), self.model.calibration, addresses, fixed
+        if system != self._system:
+            self._system = system
+            self.tapes.forget()
+            self.graphs.recordings.forget()
 
     def _checked_tape(self, batch: Batch, pairs: PaddedPairs, stress: bool) -> Tape | None:
         # This also fills the model's caches, whose use of NumPy a recording would take for a way out.
@@ -132,13 +122,15 @@ class Predictor:
                 "slowly. The usual cause is a backward pass that leaves torch, for NumPy or other compiled code."
             )
         self.repeatable = False
-        self._forget()
+        self.tapes.forget()
         return None
 
 
-def _suits_a_tape(batch: Batch) -> bool:
+def suits_a_recording(batch: Batch) -> bool:
+    """Whether it is small enough to gain from one, and torch alone can solve the links between its fragments."""
     pairs = batch.pairs
-    if pairs is None or not batch.positions.is_cpu or not 0 < len(pairs) <= MOST_PAIRS:
+    most_pairs = {"cpu": MOST_PAIRS, "cuda": graphs.MOST_PAIRS}.get(batch.positions.device.type, 0)
+    if pairs is None or not 0 < len(pairs) <= most_pairs:
         return False
     groupings = [parts for parts in (pairs.fragments, pairs.molecules) if parts is not None]
     return all(parts.links is None or is_dense(parts.links) for parts in groupings)

@@ -9,6 +9,10 @@ from torch.nn.utils import parameters_to_vector
 
 from backbones.kernels.torch_private import copy_each, lerp_each
 from data_lmdb import Batch
+from range_e3.inference.graphs import Graphs
+from range_e3.inference.padding import padded_batch
+from range_e3.inference.predictor import suits_a_recording
+from range_e3.inference.recordings import PATIENCE
 from range_e3.model.force_field import ForceField
 from range_e3.runs.ranks import ALONE, Ranks
 from range_e3.training.config import TrainConfig
@@ -46,6 +50,8 @@ class Trainer:
         self.averaged_weights: list[Tensor] = [weight for weight in self.average.parameters() if weight.requires_grad]
         self.optimizer = _new_optimizer(self.weights, config)
         self.steps = 0
+        replays = model.device.type == "cuda" and config.fused and _is_built_in([*model.modules(), *self.loss.terms])
+        self.graphs = Graphs(PATIENCE) if replays else None
 
     @property
     def learning_rate(self) -> float:
@@ -70,10 +76,9 @@ class Trainer:
         sum_of_means = counts.new_zeros(())
         gradient = self.weights[0].new_zeros(sum(weight.numel() for weight in self.weights))
         for batch in batches:
-            outputs = model.predict(batch, stress=loss.wants_stress(batch))
-            share = loss.sum_of_means(loss.totals(outputs, batch), counts)
-            gradient += self._gradient_of(share)
-            sum_of_means += share.detach()
+            share, share_gradient = self._replayed_share(batch, counts)
+            gradient += share_gradient
+            sum_of_means += share
         sum_of_means = self.ranks.sum(sum_of_means).requires_grad_()
 
         value = loss.of_data(sum_of_means)
@@ -122,6 +127,18 @@ class Trainer:
             optimizer["state"].setdefault(int(number), {})[name] = state[key]
         self.optimizer.load_state_dict(optimizer)
 
+    def _share(self, batch: Batch, counts: Tensor) -> tuple[Tensor, Tensor | float]:  # [terms] → [], [weights]
+        """What one batch adds to the sum of means, and the gradient of that."""
+        outputs = self.model.predict(batch, stress=self.loss.wants_stress(batch))
+        share = self.loss.sum_of_means(self.loss.totals(outputs, batch), counts)
+        return share.detach(), self._gradient_of(share)
+
+    def _replayed_share(self, batch: Batch, counts: Tensor) -> tuple[Tensor, Tensor | float]:
+        """`_share`, from a CUDA graph where that pays."""
+        if self.graphs is None or not self.graphs.repeatable or not suits_a_recording(batch):
+            return self._share(batch, counts)
+        return self.graphs(self._share, padded_batch(self.model.ready(batch), self.model.config.cutoff), counts)
+
     def _gradient_of(self, value: Tensor | float) -> Tensor | float:  # [] → [weights]
         if not (isinstance(value, Tensor) and value.requires_grad):
             return 0.0
@@ -131,6 +148,12 @@ class Trainer:
     def _split(self, vector: Tensor) -> list[Tensor]:
         pieces = vector.split([weight.numel() for weight in self.weights])
         return [piece.view_as(weight) for piece, weight in zip(pieces, self.weights, strict=True)]
+
+
+def _is_built_in(parts: Sequence[object]) -> bool:
+    """Other code may count its calls or follow a schedule in Python, and a graph would freeze that without a sign."""
+    packages = {type(part).__module__.partition(".")[0] for part in parts}
+    return packages <= {"range_e3", "backbones", "torch"}
 
 
 def _new_optimizer(weights: list[Tensor], config: TrainConfig) -> torch.optim.Optimizer:

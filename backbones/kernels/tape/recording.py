@@ -40,7 +40,7 @@ class Step(NamedTuple):
 
 
 _steps: ContextVar[list[Step] | None] = ContextVar("steps", default=None)
-_one_at_a_time = threading.RLock()  # torch keeps a part of its modes' state in globals
+one_at_a_time = threading.RLock()  # torch keeps a part of its modes' state in globals
 
 
 def record(function: Callable[[], Any]) -> tuple[list[Step], Any]:
@@ -48,7 +48,7 @@ def record(function: Callable[[], Any]) -> tuple[list[Step], Any]:
     steps: list[Step] = []
     token = _steps.set(steps)
     try:
-        with _one_at_a_time, _Exits(steps), _Operations(steps):
+        with one_at_a_time, _Exits(steps), _Operations(steps):
             return steps, function()
     finally:
         _steps.reset(token)
@@ -111,7 +111,7 @@ class _Operations(DispatchMode):
 
     def _note(self, operation: Any, arguments: Any, options: dict[str, Any], outputs: Any) -> None:
         reads, writes = tensors_in((arguments, options)), tensors_in(outputs)
-        if _shape_depends_on_values(operation, reads):
+        if shape_depends_on_values(operation, reads):
             self.steps.append(Step(None, reads, []))
         elif torch_private.is_in_place(operation):
             written = tensors_in(torch_private.written_arguments(operation, arguments, options))
@@ -125,7 +125,8 @@ class _Operations(DispatchMode):
             )
 
 
-def _shape_depends_on_values(operation: Any, reads: Sequence[Tensor]) -> bool:
+def shape_depends_on_values(operation: Any, reads: Sequence[Tensor]) -> bool:
+    """Whether the host must see the tensors that an operation `reads` before it can allocate the result."""
     if operation == torch.ops.aten.index.Tensor:  # torch tags all indexing so, but it holds for masks only
         return any(index.dtype == torch.bool for index in reads[1:])
     return torch.Tag.dynamic_output_shape in operation.tags
