@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint cluster
+.PHONY: demo test gpu-check lint cluster
 
 demo: $(INSTALLED)
 	$(BIN)/range-e3 demo
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# It installs nothing, since a GPU's node often has no network. Without .venv, it takes $(PYTHON) as that is.
+gpu-check:
+	PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(firstword $(wildcard $(BIN)/python) $(PYTHON)) scripts/gpu_check.py $(FLAGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

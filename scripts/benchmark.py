@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ ALLOCATORS = {"default": {}, "tuned": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THR
 WARM_UP = 3  # turns; TorchScript optimises a graph on its second and third run
 SUPERCELL_WARM_UP, SUPERCELL_REPEATS = 1, 3  # supercells are slow for the peers, whose code is warm by then
 OURS = "range-e3"
-WATER_BOXES = {"water": 1, "water × 2": 2, "water × 4": 4}  # by workload
+WATER_BOXES = {"water": 1, "water × 2": 2, "water × 4": 4, "water × 27": 27}  # by workload
 MEMORY_WORKLOAD = "water"  # it comes first, so that no other workload has raised the peak
 
 Workload = dict[str, Any]  # the keywords of `prepare` in benchmark_worker.py
@@ -76,15 +77,35 @@ def workloads(arguments: argparse.Namespace) -> dict[str, Workload]:
     """By their titles in the table, in the order in which they run."""
     dha, catcher = {"path": arguments.dha}, {"path": arguments.catcher}
     water = {"path": arguments.water, "supercell": [1, 1, 1]}
+    if arguments.workloads == "gpu":
+        return gpu_workloads(dha, water)
     return {
         "water": water | {"task": "forces"},
         "DHA": dha | {"task": "forces"},
         "catcher": catcher | {"task": "forces"},
-        "training": dha | {"task": "training"},
+        "training": dha | {"task": "training", "copies": 4},
         "MD, DHA": dha | {"task": "md"},
         "MD, water": water | {"task": "md"},
         "water × 2": water | {"task": "forces", "supercell": [2, 1, 1]},
         "water × 4": water | {"task": "forces", "supercell": [2, 2, 1]},
+    }
+
+
+def gpu_workloads(molecule: Workload, water: Workload) -> dict[str, Workload]:
+    """Up to sizes that fill a GPU, the most important first."""
+    large = water | {"supercell": [3, 3, 3]}
+    return {
+        "water": water | {"task": "forces"},
+        "step, 8 molecules": molecule | {"task": "whole_step", "copies": 8},
+        "molecule": molecule | {"task": "forces"},
+        "water × 27": large | {"task": "forces"},
+        "step, 8 boxes": water | {"task": "whole_step", "copies": 8},
+        "ASE, molecule": molecule | {"task": "calculator_md"},
+        "ASE, water": water | {"task": "calculator_md"},
+        "ASE, water × 27": large | {"task": "calculator_md"},
+        "MD, molecule": molecule | {"task": "md"},
+        "MD, water": water | {"task": "md"},
+        "MD, water × 27": large | {"task": "md"},
     }
 
 
@@ -126,7 +147,7 @@ def take_turns(workers: dict[str, subprocess.Popen], workload: Workload, turns: 
     """The answers of each contender that does this task. A peer that stops is removed from `workers`."""
     answers: dict[str, list[Answer]] = {}
     for name in workers:
-        if CONTENDERS[name].trains or workload["task"] != "training":
+        if CONTENDERS[name].trains or "copies" not in workload:
             answers[name] = []
     for _ in range(turns):
         for name in list(answers):
@@ -144,15 +165,15 @@ def take_turns(workers: dict[str, subprocess.Popen], workload: Workload, turns: 
 def share_mace(arguments: argparse.Namespace, folder: str) -> None:
     """mace-torch makes the model, and range-e3 imports it: both then compute the same function."""
     with start("mace-torch", arguments, folder, "default") as worker:
-        take_turn(worker, workloads(arguments)["DHA"])
+        take_turn(worker, {"path": arguments.dha, "task": "forces"})
     export = [str(Path(__file__).with_name("export_mace.py")), f"{folder}/mace.model", f"{folder}/mace.npz"]
     if subprocess.run([arguments.mace_python, "-W", "ignore", *export], stdout=sys.stderr).returncode:
         raise InputError("mace-torch could not make the reference model; its message is above.")
     save(import_mace(f"{folder}/mace.npz")[0], f"{folder}/mace.safetensors")
 
 
-def measure(arguments: argparse.Namespace, folder: str, allocator: str) -> Results:
-    """Every workload with one setting of the allocator. A peer that stops on the first has no row."""
+def measure(arguments: argparse.Namespace, folder: str, allocator: str) -> Iterator[Results]:
+    """The results so far with one setting of the allocator, after each workload. A peer that fails at once has none."""
     results: Results = {}
     with ExitStack() as stack:
         names = runnable_contenders(arguments)
@@ -160,7 +181,7 @@ def measure(arguments: argparse.Namespace, folder: str, allocator: str) -> Resul
         for title, workload in workloads(arguments).items():
             print(f"{allocator} allocator: {title}", file=sys.stderr)
             warm_up, repeats = WARM_UP, arguments.repeats
-            if WATER_BOXES.get(title, 1) > 1:
+            if WATER_BOXES.get(title, 1) > 1 and arguments.device == "cpu":
                 warm_up, repeats = SUPERCELL_WARM_UP, min(repeats, SUPERCELL_REPEATS)
             answers = take_turns(workers, workload, warm_up + repeats)
             for name, turns in answers.items():
@@ -173,7 +194,7 @@ def measure(arguments: argparse.Namespace, folder: str, allocator: str) -> Resul
                 ours, theirs = (np.array(answers[name][-1]["forces"]) for name in ("MACE", "mace-torch"))
                 difference = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
                 results["MACE"][title]["force_difference"] = float(difference)
-    return results
+            yield results
 
 
 def table(results: Results, titles: list[str], allocator: str) -> str:
@@ -221,7 +242,8 @@ def plot(results: Results, path: Path) -> None:
     bars.set(xscale="log", xlabel="energy and forces of the water box (ms)")
     bars.margins(x=0.15)
     bars.invert_yaxis()
-    lines.set_xticks(list(WATER_BOXES.values()), map(str, WATER_BOXES.values()))
+    sizes = [boxes for title, boxes in WATER_BOXES.items() if any(title in figures for figures in results.values())]
+    lines.set_xticks(sizes, map(str, sizes))
     lines.set_xticks([], minor=True)
     lines.set(xlabel="water boxes", ylabel="ms")
     figure.savefig(path)
@@ -252,6 +274,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS), metavar="NAME")
     parser.add_argument("--allocators", nargs="+", choices=list(ALLOCATORS), default=list(ALLOCATORS))
     parser.add_argument("--device", default="cpu", help="a torch device, such as cuda")
+    parser.add_argument("--workloads", choices=["cpu", "gpu"], default="cpu", help="gpu has larger sizes")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
@@ -261,13 +284,14 @@ def main() -> None:
         if arguments.mace_python:
             share_mace(arguments, folder)
         out.mkdir(parents=True, exist_ok=True)
-        results, tables = {}, []
+        results, tables = {}, {}
         for allocator in arguments.allocators:
-            results[allocator] = measure(arguments, folder, allocator)
-            tables.append(table(results[allocator], list(workloads(arguments)), allocator))
-            print(tables[-1], end="\n\n", flush=True)
-            (out / "benchmark.txt").write_text("\n\n".join(tables) + "\n", encoding="utf-8")
-            (out / "benchmark.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+            for so_far in measure(arguments, folder, allocator):
+                results[allocator] = so_far
+                tables[allocator] = table(so_far, list(workloads(arguments)), allocator)
+                (out / "benchmark.txt").write_text("\n\n".join(tables.values()) + "\n", encoding="utf-8")
+                (out / "benchmark.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+            print(tables[allocator], end="\n\n", flush=True)
             plot(results[allocator], out / f"{allocator}.png")
 
 

@@ -4,6 +4,7 @@ It reads a workload as a line of JSON, repeats it for a moment and answers with 
 pin other versions of e3nn, so each contender imports only what it needs.
 """
 
+import copy
 import importlib
 import json
 import sys
@@ -19,16 +20,17 @@ import ase.io
 import numpy as np
 import torch
 from ase import Atoms, units
+from ase.calculators.singlepoint import SinglePointCalculator
 from ase.md.langevin import Langevin
 
 CUTOFF, ELEMENTS, MEAN_NEIGHBOURS = 5.0, [1, 6, 8], 30.0
 TURN_SECONDS = 0.15
 MD_STEPS = 20  # of 1 fs; then the atoms go back, since random weights do not hold a molecule together
 TEMPERATURE = 300.0  # K
-TRAINING_BATCH = 4  # copies of the structure
+REFRESH_STEPS = 20  # between the updates of SOAP's bases
 
 Step = Callable[[], Any]
-"""What is timed. A contender makes one with each of its methods `forces`, `training` and `md`."""
+"""What is timed. A contender makes one with the method that is named as the task."""
 
 
 def differentiate(energy: torch.Tensor, forces: torch.Tensor, model: torch.nn.Module) -> None:
@@ -100,6 +102,19 @@ class Ours:
             differentiate(energy, forces, self.model)
 
         return step
+
+    def whole_step(self, structures: Sequence[Atoms]) -> Step:
+        from range_e3.training import TrainConfig
+        from range_e3.training.trainer import Trainer
+
+        trainer = Trainer(copy.deepcopy(self.model), TrainConfig(learning_rate=1e-5), total_steps=10**9)
+        batch = self.batch(structures)
+        return lambda: trainer.step([batch])
+
+    def calculator_md(self, atoms: Atoms) -> Step:
+        from range_e3 import Calculator
+
+        return ase_md(atoms, Calculator(self.frozen, tables=self.has_tape, tape=self.has_tape))
 
     def md(self, atoms: Atoms) -> Step:
         from range_e3.md.forces import ModelForces
@@ -198,9 +213,27 @@ class MaceTorch:
     def training(self, structures: Sequence[Atoms]) -> Step:
         return self.call(structures, training=True)
 
+    def whole_step(self, structures: Sequence[Atoms]) -> Step:
+        """With the clipping, the optimiser and the average of its own trainer. A rate of 0 keeps the weights."""
+        from torch_ema import ExponentialMovingAverage
+
+        differentiated, weights = self.training(structures), list(self.model.parameters())
+        optimizer = torch.optim.Adam(weights, lr=0.0, amsgrad=True)
+        average = ExponentialMovingAverage(weights, decay=0.99)
+
+        def step() -> None:
+            differentiated()
+            torch.nn.utils.clip_grad_norm_(weights, max_norm=10.0)
+            optimizer.step()
+            average.update()
+
+        return step
+
     def md(self, atoms: Atoms) -> Step:
         self.model.requires_grad_(False)
         return ase_md(atoms, self.calculator)
+
+    calculator_md = md
 
 
 class Nequip:
@@ -275,8 +308,11 @@ class Nequip:
 CONTENDER_CLASSES: dict[str, Any] = {"range-e3": Ours, "mace-torch": MaceTorch, "nequip": Nequip}
 
 
-def prepare(contender: Any, task: str, path: str, supercell: list[int] | None = None) -> Step:
-    """The step of a task on a file's first structure, which is periodic if a `supercell` is given."""
+def prepare(contender: Any, task: str, path: str, supercell: list[int] | None = None, copies: int = 0) -> Step:
+    """The step of a task on a file's first structure, which is periodic if a `supercell` is given.
+
+    Training takes a batch of so many `copies`.
+    """
     stored: Any = ase.io.read(path, 0)
     if supercell:
         if stored.cell.rank < 3:
@@ -284,12 +320,20 @@ def prepare(contender: Any, task: str, path: str, supercell: list[int] | None = 
         atoms = Atoms(stored.numbers, stored.get_positions(wrap=True), cell=stored.cell, pbc=True).repeat(supercell)
     else:
         atoms = Atoms(stored.numbers, stored.positions - stored.positions.mean(0))
-    if task == "training":
-        return contender.training([atoms] * TRAINING_BATCH)
-    return getattr(contender, task)(atoms)
+    if not copies:
+        return getattr(contender, task)(atoms)
+    atoms.calc = SinglePointCalculator(atoms, energy=0.0, forces=np.zeros((len(atoms), 3)))
+    return getattr(contender, task)([atoms] * copies)
 
 
-def repeat(step: Step, device: str) -> tuple[float, Any]:
+def period(package: str, task: str, device: str) -> int:
+    """Some of our steps cost more than the others. On a GPU that shows, so a turn takes whole rounds of them."""
+    if package != "range-e3" or device == "cpu":
+        return 1
+    return {"whole_step": REFRESH_STEPS, "md": MD_STEPS, "calculator_md": MD_STEPS}.get(task, 1)
+
+
+def repeat(step: Step, device: str, period: int) -> tuple[float, Any]:
     """The mean seconds of a call within one turn, and the last call's result."""
     started = time.perf_counter()
     calls = 0
@@ -299,7 +343,7 @@ def repeat(step: Step, device: str) -> tuple[float, Any]:
         if device.startswith("cuda"):
             torch.cuda.synchronize(device)
         seconds = time.perf_counter() - started
-        if seconds >= TURN_SECONDS:
+        if seconds >= TURN_SECONDS and calls % period == 0:
             return seconds / calls, result
 
 
@@ -326,11 +370,14 @@ def main() -> None:
         arrived = time.perf_counter()
         if request != previous_request:
             previous_request = request
+            if on_gpu:  # the other contenders need that memory
+                step = result = None
+                torch.cuda.empty_cache()
             step = prepare(contender(), **json.loads(request))
             Path("/proc/self/clear_refs").write_text("5")  # building the model does not count towards the peak
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats(device)
-        seconds, result = repeat(step, device)
+        seconds, result = repeat(step, device, period(package, json.loads(request)["task"], device))
         answer = {
             "seconds": seconds,
             "turn_seconds": time.perf_counter() - arrived,

@@ -80,7 +80,7 @@ class Applied:
         rows.add("y", rows.apply(self.function, x) * x * 0.3 + x * x + 0.7)
 
 
-@pytest.fixture(params=[CCompiled, TritonCompiled], ids=["c", "triton"])
+@pytest.fixture(params=[CCompiled, pytest.param(TritonCompiled, marks=pytest.mark.triton)], ids=["c", "triton"])
 def compiled_back_end(request, monkeypatch):
     """The back end, and a device that it runs on."""
     if request.param is CCompiled:

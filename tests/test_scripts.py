@@ -32,6 +32,7 @@ SMOKE_RUNS = {
     "compare_beads.py": "test_scripts.py::test_beads_are_compared_with_their_priors",
     "compare_masters.py": "test_studies.py::test_compare_masters_lists_six_models_with_three_seeds",
     "energy_conservation.py": "test_scripts.py::test_half_the_timestep_conserves_energy_four_times_better",
+    "gpu_check.py": "test_scripts.py::test_the_gpu_check_says_what_each_stage_did",
     "make_dha_conformers.py": "test_stand_ins.py::test_dha_frames_are_thermal_and_split_by_conformer",
     "make_dimers.py": "test_stand_ins.py::test_dimers_are_split_by_distance_and_end_as_two_point_charges",
     "make_nacl_rods.py": "test_scripts.py::test_the_rods_are_those_of_the_demo",
@@ -185,6 +186,30 @@ def test_the_benchmark_times_every_workload(script, files, tmp_path):
     for title, figures in results[row[0]].items():
         assert 0 < figures["seconds"] == pytest.approx(float(row[header.index(title)]) / 1000, abs=6e-5)
     assert (tmp_path / "out" / "tuned.png").stat().st_size > 10_000
+
+
+@linux_only
+def test_the_gpu_check_says_what_each_stage_did(script, tmp_path, capsys, monkeypatch):
+    check = names_in("gpu_check.py")
+    programs = {"slow": "print('begun'); import time; time.sleep(99)", "bad": "exit(1)", "good": "print('done')"}
+    shares = {"slow": 0.02, "bad": 1, "good": 1}
+    planned = [check["Stage"](name, [sys.executable, "-c", code], shares[name]) for name, code in programs.items()]
+    assert not check["run_stages"](planned, tmp_path, 60)
+    assert re.findall(r"The (.*),", capsys.readouterr().out) == ["slow ran out of time", "bad failed", "good passed"]
+    assert (tmp_path / "good.log").read_text() == "done\n"
+    assert [stage.name for stage in check["stages"](tmp_path, None)] == ["tests", "benchmark"]
+    assert [len(ase.io.read(tmp_path / name)) for name in ("molecule.xyz", "water.xyz")] == [56, 192]
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert "finds no GPU" in refusal(script("gpu_check.py"))
+
+
+@pytest.mark.parametrize(("task", "copies"), [("whole_step", 2), ("calculator_md", 0)])
+def test_our_contender_takes_the_steps_of_the_gpu_workloads(files, tmp_path, task, copies):
+    worker = names_in("benchmark_worker.py")
+    ours = worker["Ours"](tmp_path, "cpu", backbone="schnet", channels=4, long_range="none")
+    step, calls = worker["prepare"](ours, task, str(files / "ethanol.xyz"), copies=copies), []
+    worker["repeat"](lambda: calls.append(step()), "cpu", worker["period"]("range-e3", task, "cuda"))
+    assert calls and len(calls) % 20 == 0
 
 
 def test_the_benchmark_sets_us_against_the_peers_best_and_masters_against_their_backbone():

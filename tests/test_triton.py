@@ -22,6 +22,8 @@ from range_e3.md.forces import ModelForces
 from range_e3.training import TrainConfig
 from range_e3.training.trainer import Trainer
 
+pytestmark = pytest.mark.triton
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TINY = {"channels": 2, "edge_degree": 1, "radial_functions": 3, "master_channels": 4, "tensor_channels": 2}
 

@@ -39,6 +39,27 @@ def apart(gap: float) -> tuple[Atoms, Atoms]:
     return left, displaced(right, rightmost - leftmost + [gap, 0, 0])
 
 
+def water_box(molecules_per_side: int = 4) -> Atoms:
+    """Water at 1 g/cm³ in a periodic cube: molecules on a grid, each turned at random."""
+    spacing = 3.104  # Å
+    sites = spacing * np.array(list(product(range(molecules_per_side), repeat=3)))
+    box = Atoms(cell=[spacing * molecules_per_side] * 3, pbc=True)
+    for site, turn in zip(sites, Rotation.random(len(sites), 0).as_matrix(), strict=True):
+        box += displaced(transformed(molecule("H2O"), turn), site)
+    return box
+
+
+def alkane(carbons: int = 18) -> Atoms:
+    """A straight chain CₙH₂ₙ₊₂, slightly rattled. With 18 carbons it has 56 atoms, as many as MD22's DHA."""
+    along, across = 1.27, 0.44  # Å, of the zigzag
+    chain = Atoms("H2", [[-0.9, -0.2, 0], [along * (carbons - 1) + 0.9, 0.2 * (-1) ** carbons, 0]])
+    for number in range(carbons):
+        x, side = along * number, (-1) ** number
+        outwards = side * (across + 0.63)
+        chain += Atoms("CH2", [[x, side * across, 0], [x, outwards, 0.89], [x, outwards, -0.89]])
+    return rattled(chain, width=0.03)
+
+
 def _crystal(pbc: tuple[bool, bool, bool], third_vector: ArrayLike = (0.3, -0.6, 4.1)) -> Atoms:
     """Triclinic, and so small that atoms see their own images."""
     cell = [[2.9, 0.1, 0.2], [0.7, 3.6, -0.1], [0.3, -0.6, 4.1]]

@@ -37,7 +37,7 @@ class TritonCompiled(Compiled):
         self.passes = plan_passes(self.program, self.unsorted)
         single = self.dtype == torch.float32
         emitters = [TritonEmitter(part, self.channels, single, self.accumulated) for part in self.passes]
-        self.functions = [TritonFunction(emitter.source()) for emitter in emitters]
+        self.functions = [TritonFunction(emitter.source(self.title)) for emitter in emitters]
         return "\n".join(function.source for function in self.functions)
 
     def build(self, source: str) -> None:

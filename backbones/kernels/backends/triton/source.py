@@ -1,5 +1,7 @@
 """Write one pass of a program as a Triton kernel. `passes` explains strands and runs."""
 
+import re
+
 from backbones.kernels.backends.emitter import Emitter
 from backbones.kernels.backends.triton.passes import WARP, WARPS, Pass, Tiling
 from backbones.kernels.operations import Operation
@@ -22,8 +24,8 @@ class TritonEmitter(Emitter):
         self.pointers: dict[tuple[str, int | None], str] = {}  # to this thread's channel, in the row that `at` picks
         self.kept_sums: list[str] = []
 
-    def source(self) -> str:
-        """Defines `kernel(rows, run_length, inputs, outputs, the indices that it uses, perhaps their order)`."""
+    def source(self, title: str) -> str:
+        """Defines `kernel(rows, run_length, inputs, outputs, indices, perhaps their order)`. Profiles show `title`."""
         indices = self.program.used_indices()
         statements = "\n".join(self.statements()).splitlines()
         one_row = [*self._find_rows(indices), *self._pointer_definitions(), *statements]
@@ -36,7 +38,8 @@ class TritonEmitter(Emitter):
         parameters = ["rows", "run_length", *self.program.operands(), *(f"index{at}" for at in indices)]
         if self.part.sorted_by is not None:
             parameters.append("order")
-        head = ["import triton", "import triton.language as tl", "", "@triton.jit"]
+        name = re.sub("[^0-9A-Za-z]", "_", title)
+        head = ["import triton", "import triton.language as tl", "", f"@triton.jit(repr=lambda _: {name!r})"]
         return "\n".join([*head, f"def kernel({', '.join(parameters)}):", *_indented(body), ""])
 
     def spelling(self, operation: Operation) -> str:
