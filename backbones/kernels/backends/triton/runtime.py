@@ -86,7 +86,8 @@ class TritonFunction:
         kernel = _defined(self.source)
         kinds = [argument.dtype if isinstance(argument, Tensor) else type(argument) for argument in arguments]
         signature = {name: ARGUMENT_TYPES[kind] for name, kind in zip(kernel.arg_names, kinds, strict=True)}
-        return triton.compile(triton.compiler.ASTSource(kernel, signature), target, {"num_warps": warps})
+        options = {"num_warps": warps, "enable_fp_fusion": True}
+        return triton.compile(triton.compiler.ASTSource(kernel, signature), target, options)
 
     def _loaded(self, arguments: Sequence[Tensor | int | float], warps: int) -> Any:
         started = time.perf_counter()
