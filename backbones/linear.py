@@ -99,7 +99,7 @@ class Elements(NamedTuple):
         """The rows of the kept elements."""
         if self.kept is None:
             return weights
-        return weights.unflatten(0, (self.listed, -1))[self.kept].flatten(0, 1)
+        return weights.unflatten(0, (self.listed, -1)).index_select(0, self.kept).flatten(0, 1)
 
 
 class ElementLinear(nn.Module):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -15,12 +15,14 @@ from data_lmdb.structure import Metadata, Structure
 
 Integers = TypeVar("Integers", np.ndarray, Tensor)
 
+LOWEST_BOUND = 4  # of `most_elements`; a lower one would save little, and make more layouts
+
 
 class _Tensors:
     """A dataclass of tensors, dicts of tensors, plain values and more such dataclasses."""
 
     def map(self, function: Callable[[Any], Any]) -> Self:
-        """Apply a function to every tensor or array, the nested ones too."""
+        """Apply a function that copies, moves or converts to every tensor or array, the nested ones too."""
 
         def mapped(value: Any) -> Any:
             if isinstance(value, (Tensor, np.ndarray)):
@@ -77,21 +79,27 @@ class Pairs(_Tensors):
     def vectors(self, batch: "Batch") -> Tensor:  # [pairs, 3] Å, float64
         """From the first atom of each pair to its second, with gradients."""
         vectors = batch.positions.index_select(0, self.second) - batch.positions.index_select(0, self.first)
-        return vectors + batch.translations(self.shift, self.first) if batch.may_be_periodic else vectors
+        return vectors + batch.translations(self.shift, self.first) if batch.is_periodic else vectors
 
     def lengths(self, batch: "Batch") -> np.ndarray:  # [pairs] Å
         """For a batch on the CPU, and without gradients. On a small molecule NumPy takes a third of torch's time."""
         positions = batch.positions.detach().numpy()
         vectors = positions.take(self.second.numpy(), axis=0) - positions.take(self.first.numpy(), axis=0)
-        if batch.pbc.numpy().any():
+        if batch.is_periodic:
             vectors += batch.translations(self.shift, self.first).detach().numpy()
         return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
 
     def shorter_than(self, length: float, batch: "Batch") -> "Pairs":
-        """Those below this length (Å), without fragments. For a batch on the CPU."""
+        """Those below this length (Å), in their order and without fragments. A GPU's host waits for their number."""
+        if not self.first.is_cpu:
+            return self.pick((self.vectors(batch).norm(dim=1) < length).nonzero()[:, 0])
         (kept,) = (self.lengths(batch) < length).nonzero()
         columns = (self.first, self.second, self.shift)
         return Pairs(*(torch.from_numpy(column.numpy().take(kept, axis=0)) for column in columns))
+
+    def pick(self, chosen: Tensor) -> "Pairs":  # [chosen pairs]
+        """Those at these indices, without fragments."""
+        return Pairs(*(column.index_select(0, chosen) for column in (self.first, self.second, self.shift)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -140,12 +148,24 @@ class Geometry(NamedTuple):
     pbc: np.ndarray  # [3]
 
 
+class _Note(NamedTuple):
+    """What the host remembers of a batch on a device, so that it need not wait for the device to ask."""
+
+    elements: tuple[int, ...]
+    is_periodic: bool
+    labelled: tuple[str, ...]
+    sources: tuple[Tensor, ...]  # the note holds for a batch with these very tensors
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Batch(_Tensors):
     """Structures whose atoms are laid end to end. Real numbers are float64, in eV and Å.
 
     `labels`, `has` and `weights` have the same keys: energy, forces, stress, and any other label that some structure
     of the batch has.
+
+    The host remembers `elements`, `is_periodic` and `labelled` when a batch moves to a device. It asks the device again
+    only if `dataclasses.replace` has changed `numbers`, `pbc` or `has`, so do not change those in place there.
     """
 
     numbers: Tensor  # [atoms]
@@ -160,15 +180,60 @@ class Batch(_Tensors):
     has: dict[str, Tensor]  # each [structures]; false where the label is absent or its weight is 0
     weights: dict[str, Tensor]  # each [structures], as `Structure.weight_of` gives them
     pairs: Pairs | None = None
+    _note: _Note | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
+    def map(self, function: Callable[[Any], Any]) -> Self:
+        mapped = super().map(function)
+        on_a_device = isinstance(mapped.numbers, Tensor) and not mapped.numbers.is_cpu
+        note = _Note(self.elements, self.is_periodic, self.labelled, mapped._sources()) if on_a_device else None
+        object.__setattr__(mapped, "_note", note)
+        return mapped
+
+    def layout(self) -> tuple:
+        """Everything but the numbers in the tensors. A model takes the same steps for all batches of one layout."""
+        return *super().layout(), self.is_periodic, self.labelled, self.most_elements
+
     def _leaves(self) -> list[Any]:
         leaves = []
         for leaf in super()._leaves():
-            leaves += [*leaf.keys(), *leaf.values()] if isinstance(leaf, dict) else [leaf]
+            if isinstance(leaf, dict):
+                leaves += [*leaf.keys(), *leaf.values()]
+            else:
+                leaves.append(None if leaf is self._note else leaf)
         return leaves
+
+    @property
+    def elements(self) -> tuple[int, ...]:
+        """The atomic numbers that occur, ascending."""
+        return _distinct(self.numbers) if self.numbers.is_cpu else self._current_note().elements
+
+    @property
+    def most_elements(self) -> int:
+        """The number of `elements`, rounded up to a power of two so that unlike batches can share a layout."""
+        return max(LOWEST_BOUND, 2 ** (len(self.elements) - 1).bit_length())
+
+    @property
+    def is_periodic(self) -> bool:
+        """Whether any structure is, in any direction."""
+        return bool(self.pbc.numpy().any()) if self.numbers.is_cpu else self._current_note().is_periodic
+
+    @property
+    def labelled(self) -> tuple[str, ...]:
+        """The names of the labels that any structure has."""
+        return _true_anywhere(self.has) if self.numbers.is_cpu else self._current_note().labelled
+
+    def _sources(self) -> tuple[Tensor, ...]:
+        return self.numbers, self.pbc, *self.has.values()
+
+    def _current_note(self) -> _Note:
+        note, sources = self._note, self._sources()
+        if note is None or len(note.sources) != len(sources) or not all(map(is_, note.sources, sources)):
+            note = _Note(_distinct(self.numbers), bool(self.pbc.any()), _true_anywhere(self.has), sources)
+            object.__setattr__(self, "_note", note)
+        return note
 
     @property
     def energy(self) -> Tensor:  # [structures]
@@ -200,11 +265,6 @@ class Batch(_Tensors):
         """Short for `has["stress"]`."""
         return self.has["stress"]
 
-    @property
-    def may_be_periodic(self) -> bool:
-        """Off the CPU it is not looked up, since the host would have to wait for the answer."""
-        return not self.pbc.is_cpu or bool(self.pbc.any())
-
     def geometries(self) -> Iterator[Geometry]:
         """Each structure's share of the batch, on the host and in float64."""
         positions = self.positions.detach().cpu().double().numpy()
@@ -230,7 +290,16 @@ class Batch(_Tensors):
         """cells @ cell, with the cell of each row's structure."""
         if len(self) == 1:
             return cells.to(self.cell.dtype) @ self.cell[0]
-        return (cells[:, :, None] * self.cell[self.structure[atoms]]).sum(1)
+        # The backward pass of `cell[index]` would take a GPU through each structure's rows one by one.
+        return (cells[:, :, None] * self.cell.index_select(0, self.structure[atoms])).sum(1)
+
+
+def _distinct(numbers: Tensor) -> tuple[int, ...]:
+    return tuple(sorted(set(numbers.tolist())))
+
+
+def _true_anywhere(masks: Mapping[str, Tensor]) -> tuple[str, ...]:
+    return tuple(name for name, mask in masks.items() if any(mask.tolist()))
 
 
 class BatchArrays(NamedTuple):

@@ -58,8 +58,8 @@ def centroid_offsets(batch: Batch) -> Tensor:  # [atoms, 3] Å, float64
     if len(batch) > 1:
         centroids = centroids.index_select(0, batch.structure)
     offsets = batch.positions - centroids
-    if not batch.may_be_periodic:
+    if not batch.is_periodic:
         return offsets
 
-    projectors = Lattice(batch).open_projector()[batch.structure]
+    projectors = Lattice(batch).open_projector().index_select(0, batch.structure)
     return (offsets[:, None] @ projectors)[:, 0]

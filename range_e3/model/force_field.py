@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from backbones import Backbone, Edges, Features
+from backbones.layers.embedding import at_most_elements
 from data_lmdb import LABELS, Batch, InputError, Pairs, Structure, collate, find_pairs
 from data_lmdb.errors import located
 from data_lmdb.neighbours.fragments import joining_length
@@ -95,14 +96,17 @@ class ForceField(nn.Module):
                 variables, moved = [positions, strain], _strained(moved, strain)
             energy, state = self._run(moved)
             further = _checked_outputs(self.long_range.outputs(state), batch)
-            gradients = torch.autograd.grad(energy.sum(), variables, create_graph=self.training, materialize_grads=True)
+            minus_one = constant([-1.0], energy).expand_as(energy)
+            downhill = torch.autograd.grad(  # -∂E/∂r, and -∂E/∂ε
+                energy, variables, minus_one, create_graph=self.training, materialize_grads=True
+            )
         outputs = {"energy": energy, **further}
         if not self.training:
             outputs = {name: value.detach() for name, value in outputs.items()}
-        outputs["forces"] = -gradients[0]
+        outputs["forces"] = downhill[0]
         if stress:
             volume = determinant(batch.cell).abs()[:, None, None]
-            outputs["stress"] = gradients[1] / torch.where(volume > 0, volume, torch.inf)
+            outputs["stress"] = -downhill[1] / torch.where(volume > 0, volume, torch.inf)
         return outputs
 
     def energy(self, batch: Batch, watch: Watcher | None = None) -> Tensor:  # [structures] eV, float64
@@ -112,8 +116,10 @@ class ForceField(nn.Module):
     def ready(self, batch: Batch) -> Batch:
         """The batch as this model needs it: without cells if it was trained so, and with its pairs and fragments.
 
-        Every route to an energy passes through here. If it has to search for pairs, it also checks the geometry.
+        Every route to an energy passes through here, and has its elements checked. If it has to search for pairs, it
+        also checks the geometry.
         """
+        check_elements(batch.elements, "The batch", self.calibration)
         batch = self._as_trained(batch)
         if batch.pairs is not None and self._suffice(batch.pairs):
             return batch
@@ -146,24 +152,26 @@ class ForceField(nn.Module):
 
     def _run(self, batch: Batch, watch: Watcher | None = None) -> tuple[Tensor, Any]:
         """The energies [structures], and the long-range block's last state."""
-        species = self._species(batch.numbers)
+        species = torch.searchsorted(constant(self.calibration.elements, batch.numbers), batch.numbers)
         edges = self._edges(batch)
-        features, context = self.backbone.embed(species, edges, self._conditions(batch))
+        with at_most_elements(batch.most_elements):
+            features, context = self.backbone.embed(species, edges, self._conditions(batch))
         state = self.long_range.start(batch, edges, features)
-        learned = edges.vectors.new_zeros(len(species))
+        shares = []  # of each atom's energy
         for layer in range(self.backbone.num_layers):
             local = self.backbone.interact(layer, features, context)
             features, state = self.long_range.exchange(layer, features, local, state)
             if watch is not None:
                 watch(layer, local.features, features)
-            learned = learned + self.backbone.readout(layer, features)  # after the exchange, so the last block counts
+            shares.append(self.backbone.readout(layer, features))  # after the exchange, so the last block counts
         block_energy = self.long_range.energy(state)
         if block_energy is not None:
-            learned = learned + (block_energy / batch.sizes)[batch.structure]
+            shares.append((block_energy / batch.sizes).index_select(0, batch.structure))
+        learned = _sum_of(shares, edges.vectors, len(species))
         return total_energy(learned, batch, species, edges, self.config, self.calibration), state
 
     def _as_trained(self, batch: Batch) -> Batch:
-        if not self.calibration.reading.ignore_cell or not batch.pbc.any():
+        if not self.calibration.reading.ignore_cell or not batch.is_periodic:
             return batch
         return replace(batch, cell=torch.zeros_like(batch.cell), pbc=torch.zeros_like(batch.pbc), pairs=None)
 
@@ -177,13 +185,6 @@ class ForceField(nn.Module):
             return True
         found = pairs.fragments
         return found is not None and found.reach == block.reach and found.joining == joining_length(cutoff, block.reach)
-
-    def _species(self, numbers: Tensor) -> Tensor:  # [atoms] position in the list of elements
-        matches = numbers[:, None] == constant(self.calibration.elements, numbers)  # [atoms, elements]
-        is_known, species = matches.max(dim=1)  # whether any element matches, and which
-        if numbers.is_cpu and not is_known.all():
-            check_elements(numbers.tolist(), "The batch", self.calibration)
-        return species
 
     def _edges(self, batch: Batch) -> Edges:
         pairs = batch.pairs
@@ -199,8 +200,16 @@ class ForceField(nn.Module):
         if self.config.spin_input:
             columns.append(batch.spin - 1)
         if not columns:
-            return batch.positions.new_zeros(len(batch.numbers), 0, dtype=self.dtype)
+            return batch.positions.new_empty(len(batch.numbers), 0, dtype=self.dtype)
         return torch.stack(columns, dim=1).to(self.dtype)[batch.structure]
+
+
+def _sum_of(shares: list[Tensor | float], like: Tensor, atoms: int) -> Tensor:  # [atoms]
+    """No zero is added, since each addition is a launch on a GPU."""
+    terms = [share for share in shares if isinstance(share, Tensor) or share != 0]
+    if terms and isinstance(terms[0], Tensor) and terms[0].shape == (atoms,):
+        return sum(terms[1:], start=terms[0])
+    return sum(terms, start=like.new_zeros(atoms))
 
 
 def _checked_outputs(outputs: dict[str, Tensor], batch: Batch) -> Outputs:
@@ -218,5 +227,5 @@ def _checked_outputs(outputs: dict[str, Tensor], batch: Batch) -> Outputs:
 
 def _strained(batch: Batch, strain: Tensor) -> Batch:  # [structures, 3, 3]
     symmetric = (strain + strain.mT) / 2
-    shifts = (batch.positions[:, None] @ symmetric[batch.structure])[:, 0]
+    shifts = (batch.positions[:, None] @ symmetric.index_select(0, batch.structure))[:, 0]
     return replace(batch, positions=batch.positions + shifts, cell=batch.cell + batch.cell @ symmetric)

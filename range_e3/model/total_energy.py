@@ -34,9 +34,6 @@ def total_energy(
         atomic = atomic + zbl_energy(batch.numbers, edges, config.cutoff)
     if calibration.priors is not None:
         atomic = atomic + prior_energy(calibration.priors, batch, species, edges, config.cutoff)
-    if not species.is_cpu:  # where asking for an unknown element would make the host wait
-        is_known = constant(calibration.elements, species)[species] == batch.numbers
-        atomic = atomic * torch.where(is_known, 1, torch.nan)
     atomic = atomic + constant(calibration.reference_energies, atomic)[species]
     return atomic.new_zeros(len(batch)).index_add(0, batch.structure, atomic)
 

@@ -55,9 +55,7 @@ class SquaredError(LossTerm):
         return count_values(self.label, batch, batch.has[self.label]) if self.label in batch.labels else 0
 
     def wants_stress(self, batch: Batch) -> bool:
-        has_stress = batch.has["stress"]
-        # Off the CPU it is computed regardless, since the host would have to wait for the answer.
-        return self.label == "stress" and (not has_stress.is_cpu or bool(has_stress.any()))
+        return self.label == "stress" and "stress" in batch.labelled
 
 
 class BlockPenalty(LossTerm):

@@ -178,7 +178,7 @@ class Range(LongRange):
             domain.check_cell_sizes(batch)
         if self.reach == inf:
             domain.check_shapes(batch, self.cutoff)
-        elif self.uses_placement and batch.pbc.any():
+        elif self.uses_placement and batch.is_periodic:
             self._check_centroids(batch, domain)
 
     def become_identity(self) -> None:
