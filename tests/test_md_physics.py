@@ -95,7 +95,9 @@ def test_pairs_in_the_skin_add_nothing(build, backbone):
     batch = collate([Structure.from_atoms(molecule("CH3CH2OH"))])
     forces = ModelForces(model, batch, skin=2.0)
     expected = forces(batch.positions[None])[1][0]
-    torch.testing.assert_close(model(replace(batch, pairs=forces.pairs)).forces, expected, rtol=1e-6, atol=1e-6)
+    torch.testing.assert_close(
+        model(replace(batch, pairs=forces.skin_list.pairs)).forces, expected, rtol=1e-6, atol=1e-6
+    )
 
 
 def observer(atoms, **options):

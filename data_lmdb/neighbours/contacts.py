@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.spatial import cKDTree
 
-from data_lmdb.batch import Batch, Geometry, winding
+from data_lmdb.batch import Batch, Geometry, Pairs, winding
 from data_lmdb.neighbours.components import Components
 from data_lmdb.neighbours.limits import check_searchable, search_box
 
@@ -24,6 +25,10 @@ class Contacts(NamedTuple):
         """Those at these indices, or where this mask is true."""
         return Contacts(*(column[chosen] for column in self))
 
+    def pairs(self) -> Pairs:
+        """The same memory, without the lengths."""
+        return Pairs(*map(torch.from_numpy, (self.first, self.second, self.shift)))
+
     def winding(self, image: np.ndarray) -> np.ndarray:  # [atoms, axes] → [pairs, axes]
         """Their windings. A batch without a cell has no axes."""
         axes = image.shape[1]
@@ -32,9 +37,8 @@ class Contacts(NamedTuple):
 
 def find_contacts(batch: Batch, parts: Components, reach: float) -> Contacts | None:
     """The pairs within `reach` (Å) that join two parts, or a finite part and its image; None if there is none."""
-    one_part_each = len(parts.endless) == len(batch)
-    if one_part_each and (parts.endless.all() or not parts.image.size):
-        return None  # none of them has an image that it is not joined to
+    if leaves_no_link(parts, batch):
+        return None
     found = []
     for geometry in batch.geometries():
         atoms, positions, cell, pbc = geometry
@@ -53,6 +57,12 @@ def find_contacts(batch: Batch, parts: Components, reach: float) -> Contacts | N
         return None
     columns = zip(*found, strict=True)
     return links_among(Contacts(*map(np.concatenate, columns)), parts)
+
+
+def leaves_no_link(parts: Components, batch: Batch) -> bool:
+    """Whether each structure is one part, and has no image that it is not joined to."""
+    one_part_each = len(parts.endless) == len(batch)
+    return one_part_each and bool(parts.endless.all() or not parts.image.size)
 
 
 def links_among(near: Contacts, parts: Components) -> Contacts | None:

@@ -38,8 +38,15 @@ def joining_length(cutoff: float, reach: float) -> float:
     return cutoff if reach <= USUAL_REACH * cutoff else reach / USUAL_REACH
 
 
-def find_fragments(batch: Batch, pairs: Pairs, cutoff: float, reach: float, margin: float = 0.0) -> Fragments:
-    """What the pairs within the cutoff join, with links up to `reach`. All lengths are in Å.
+def find_fragments(batch: Batch, pairs: Pairs, cutoff: float, reach: float) -> Fragments:
+    """What the pairs within the cutoff join, with links up to `reach`. All lengths are in Å."""
+    return assemble(*parts_and_links(batch, pairs, cutoff, reach), joining_length(cutoff, reach), reach)
+
+
+def parts_and_links(
+    batch: Batch, pairs: Pairs, cutoff: float, reach: float, margin: float = 0.0
+) -> tuple[Components, Contacts | None]:
+    """What `find_fragments` assembles.
 
     A `margin` shortens the pairs that join, and lengthens the links. `pairs` must be shortened already.
     """
@@ -53,16 +60,18 @@ def find_fragments(batch: Batch, pairs: Pairs, cutoff: float, reach: float, marg
         if contacts is not None:
             joins = contacts.length < joining - margin
             if joins.any():
-                parts = _merged(parts, contacts.pick(joins))
+                parts = merged(parts, contacts.pick(joins))
                 contacts = links_among(contacts, parts)
         if radius == reach:
-            return _assemble(parts, contacts, joining, reach)
+            return parts, contacts
 
 
 def find_molecules(batch: Batch, pairs: Pairs) -> tuple[Components, Fragments]:
     """What covalent bonds join. `pairs` must reach the `longest_link` of the elements."""
+    if not pairs.first.is_cpu:
+        pairs = pairs.shorter_than(longest_link(batch.elements), batch).to("cpu")
     if not batch.positions.is_cpu:
-        batch, pairs = batch.to("cpu"), pairs.to("cpu")
+        batch = batch.to("cpu")
     first, second, shift = pairs.first.numpy(), pairs.second.numpy(), pairs.shift.numpy()
     radii = covalent_radii[batch.numbers.numpy()]
     length = pairs.lengths(batch) / (radii[first] + radii[second])
@@ -74,7 +83,7 @@ def find_molecules(batch: Batch, pairs: Pairs) -> tuple[Components, Fragments]:
     several_molecules = len(parts.endless) > len(batch)
     if len(stretched) and (axes > 0 or several_molecules):
         links = links_among(Contacts(first, second, shift, length).pick(stretched), parts)
-    return parts, _assemble(parts, links, BONDED, BROKEN, radii)
+    return parts, assemble(parts, links, BONDED, BROKEN, radii)
 
 
 def longest_link(elements: Sequence[int]) -> float:
@@ -84,21 +93,27 @@ def longest_link(elements: Sequence[int]) -> float:
 
 def joined_atoms(batch: Batch, pairs: Pairs) -> Components:
     """The parts of the graph whose nodes are the atoms, and whose edges are these pairs."""
-    first, second, shift = (column.cpu().numpy() for column in (pairs.first, pairs.second, pairs.shift))
     atoms, axes = len(batch.positions), _axes(batch)
-    if not axes or len(first) < MANY_PAIRS:
+    if not axes or len(pairs) < MANY_PAIRS:
+        first, second, shift = _on_host(pairs)
         return connected_components(atoms, first, second, shift[:, :axes])
     # In a liquid or a solid a few of the pairs join nearly everything, and the others then tell nothing new.
-    parts = connected_components(atoms, first[::THINNING].copy(), second[::THINNING].copy(), shift[::THINNING].copy())
+    device = pairs.first.device
+    parts = connected_components(atoms, *_on_host(pairs.pick(torch.arange(0, len(pairs), THINNING, device=device))))
     # Two atoms share a number here only if they are in the same endless part.
-    settled = np.where(parts.endless[parts.of_node], parts.of_node, -1 - np.arange(atoms))
-    (telling,) = ((settled[first] != settled[second]) | (first == second)).nonzero()
-    return _merged(parts, Contacts(first, second, shift, np.zeros(len(first))).pick(telling))
+    settled = torch.from_numpy(np.where(parts.endless[parts.of_node], parts.of_node, -1 - np.arange(atoms))).to(device)
+    is_telling = settled.index_select(0, pairs.first) != settled.index_select(0, pairs.second)
+    telling = pairs.pick((is_telling | (pairs.first == pairs.second)).nonzero()[:, 0])
+    return merged(parts, Contacts(*_on_host(telling), length=np.zeros(len(telling))))
+
+
+def _on_host(pairs: Pairs) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return pairs.first.cpu().numpy(), pairs.second.cpu().numpy(), pairs.shift.cpu().numpy()
 
 
 def _axes(batch: Batch) -> int:
     """Without a cell there is no image to keep track of."""
-    return 3 if batch.pbc.cpu().numpy().any() else 0
+    return 3 if batch.is_periodic else 0
 
 
 def _joined_parts(parts: Components, contacts: Contacts) -> Components:
@@ -107,17 +122,17 @@ def _joined_parts(parts: Components, contacts: Contacts) -> Components:
     return connected_components(len(parts.endless), *ends, contacts.winding(parts.image))
 
 
-def _merged(parts: Components, contacts: Contacts) -> Components:
+def merged(parts: Components, contacts: Contacts) -> Components:
     """The parts of the atoms, once these contacts join too."""
     larger = _joined_parts(parts, contacts)
     larger.endless[larger.of_node[parts.endless]] = True
     return Components(larger.of_node[parts.of_node], parts.image + larger.image[parts.of_node], larger.endless)
 
 
-def _assemble(
+def assemble(
     parts: Components, contacts: Contacts | None, joining: float, reach: float, radii: np.ndarray | None = None
 ) -> Fragments:
-    """With covalent `radii` [atoms], lengths are in sums of two of those."""
+    """The parts, linked by the contacts. With covalent `radii` [atoms], lengths are in sums of two of those."""
     image, links = parts.image, None
     if contacts is not None:
         # Moving linked fragments together along their shortest links leaves a shift only on the weakest link of a loop.
@@ -147,7 +162,7 @@ def _seated(contacts: Contacts, unit: np.ndarray, group: np.ndarray) -> Links:  
     place = np.empty_like(group)
     place[order] = np.arange(len(group)) - starts[group[order]]
     return Links(
-        pairs=Pairs(*map(torch.from_numpy, contacts[:3])),
+        pairs=contacts.pairs(),
         unit=torch.from_numpy(unit),
         seat=torch.from_numpy(group * sizes.max() + place),
         groups=len(sizes),

@@ -8,6 +8,7 @@ from data_lmdb.errors import InputError
 
 MAX_NEIGHBOURS = 5_000  # per atom; diamond has 1,300 within 12 Å
 MAX_COORDINATE = 1e8  # Å; cell shifts must fit vesin's 32-bit integers
+BIN_STRIDES = np.array([1, 2**21, 2**42])  # one number for a bin; only bins millions of Å apart can share one
 CHECK_UNITS = "Check that the positions, the cell and the cutoff are in Å."
 
 
@@ -52,7 +53,7 @@ def check_searchable(
     widths = np.where(pbc, heights / np.maximum(1, heights // cutoff), cutoff)
     fractions = positions @ inverse
     bins = np.floor(np.where(pbc, fractions % 1, fractions) * heights / widths)
-    _, occupancy = np.unique(bins, axis=0, return_counts=True)
+    _, occupancy = np.unique(bins.astype(np.int64) @ BIN_STRIDES, return_counts=True)
     density = (occupancy**2).sum() / len(positions) / widths.prod()  # as the average atom sees it
     neighbours = density * 4 / 3 * np.pi * cutoff**3
     if neighbours > MAX_NEIGHBOURS:

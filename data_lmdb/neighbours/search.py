@@ -12,8 +12,10 @@ from data_lmdb.errors import InputError, located
 from data_lmdb.neighbours.fragments import USUAL_REACH, grouped
 from data_lmdb.neighbours.limits import MAX_COORDINATE, MAX_NEIGHBOURS, check_searchable, search_box
 from data_lmdb.structure import Structure
+from data_lmdb.upload import upload
 
 THREADED_ATOMS = 5_000  # smaller searches end too soon to share among threads
+CUDA_ATOMS = 500  # in a structure, on average; the host searches smaller ones in less time
 
 
 def find_pairs(
@@ -27,18 +29,18 @@ def find_pairs(
 
     They come with the fragments that they join, linked up to `reach` (Å; by default 1.5 cutoffs). An infinite reach
     leaves the fragments out. With `molecules`, the same is found for the covalent bonds among them. `method` auto
-    takes torch-cluster, if it is installed, for open structures that are not on the CPU.
+    takes torch-cluster for open structures on a GPU, if it is installed and was built with CUDA.
     """
     if not 0 < cutoff < np.inf:
         raise InputError(f"The cutoff is {cutoff}. Give a positive length in Å.")
     if method == "auto":
-        open_on_a_device = not batch.positions.is_cpu and not batch.pbc.any()
-        method = "torch-cluster" if open_on_a_device and find_spec("torch_cluster") else "vesin"
+        open_on_a_gpu = batch.positions.is_cuda and not batch.is_periodic
+        method = "torch-cluster" if open_on_a_gpu and _cluster_has_cuda() else "vesin"
     if method not in ("vesin", "torch-cluster"):
         raise InputError(f"The neighbour method {method!r} is unknown. Choose auto, vesin or torch-cluster.")
-    pairs = _vesin_pairs(batch, cutoff) if method == "vesin" else _cluster_pairs(batch, cutoff)
-    pairs = grouped(batch, pairs, cutoff, reach or USUAL_REACH * cutoff, molecules)
-    return pairs if batch.positions.is_cpu else pairs.to(batch.positions.device)
+    device = batch.positions.device
+    pairs = search_pairs(batch, cutoff, device) if method == "vesin" else _cluster_pairs(batch, cutoff)
+    return upload(grouped(batch, pairs, cutoff, reach or USUAL_REACH * cutoff, molecules), device)
 
 
 def check_neighbours(structure: Structure, cutoff: float) -> None:
@@ -46,7 +48,14 @@ def check_neighbours(structure: Structure, cutoff: float) -> None:
     check_searchable(structure.positions, search_box(structure.cell, structure.pbc), structure.pbc, cutoff)
 
 
-def _vesin_pairs(batch: Batch, cutoff: float) -> Pairs:
+def is_searched_on(device: torch.device, batch: Batch) -> bool:
+    """Whether `search_pairs` leaves the search to this device, and not to the host."""
+    return device.type == "cuda" and len(batch.numbers) >= CUDA_ATOMS * len(batch)
+
+
+def search_pairs(batch: Batch, cutoff: float, device: torch.device) -> Pairs:
+    """vesin's pairs, without fragments. They stay where they were found: on the `device`, or on the host."""
+    on_device = is_searched_on(device, batch)
     all_indices, all_shifts = [], []
     for index, (atoms, positions, cell, pbc) in enumerate(batch.geometries()):
         with located(f"Structure {index} of the batch"):
@@ -54,16 +63,28 @@ def _vesin_pairs(batch: Batch, cutoff: float) -> Pairs:
             check_searchable(positions, box, pbc, cutoff)
         threads = torch.get_num_threads() if len(positions) >= THREADED_ATOMS else 1
         search = vesin.NeighborList(cutoff=cutoff, full_list=False, sorted=True, n_threads=threads)
-        indices, shifts = search.compute(positions, box, pbc, "PS")  # [pairs, 2], [pairs, 3]
+        geometry = [torch.tensor(part, device=device) if on_device else part for part in (positions, box, pbc)]
+        indices, shifts = search.compute(*geometry, "PS")  # [pairs, 2], [pairs, 3]
         all_indices.append(indices + atoms.start)
         all_shifts.append(shifts)
+    if on_device:
+        indices = torch.cat(all_indices)
+        return Pairs(indices[:, 0].contiguous(), indices[:, 1].contiguous(), torch.cat(all_shifts).long())
     first, second = np.concatenate(all_indices).T.copy()
     shift = np.concatenate(all_shifts, dtype=np.int64)
     return Pairs(torch.from_numpy(first), torch.from_numpy(second), torch.from_numpy(shift))
 
 
+def _cluster_has_cuda() -> bool:
+    if find_spec("torch_cluster") is None:
+        return False
+    from torch_cluster import cuda_version
+
+    return cuda_version != -1
+
+
 def _cluster_pairs(batch: Batch, cutoff: float) -> Pairs:
-    if batch.pbc.any():
+    if batch.is_periodic:
         raise InputError("torch-cluster searches open systems only, but a structure is periodic. Choose vesin.")
     if find_spec("torch_cluster") is None:
         raise InputError("torch-cluster is not installed. Install range-e3[cluster], or choose vesin.")

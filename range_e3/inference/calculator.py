@@ -1,20 +1,21 @@
 """A model as an ASE calculator."""
 
 import copy
-import math
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from ase import Atoms
 from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from data_lmdb import InputError, Structure, collate
+from data_lmdb import InputError, Structure
 from range_e3.inference.freezing import freeze
 from range_e3.inference.predictor import Predictor
+from range_e3.inference.staging import Staging
 from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import load
 
@@ -42,6 +43,7 @@ class Calculator(calculator.Calculator):
         with torch.inference_mode(False):  # forces need autograd, whatever the caller has switched off
             frozen = freeze(model if isinstance(model, ForceField) else load(model, **options), tables)
         self._predictor = Predictor(frozen, tape=tape)
+        self._staging = Staging(frozen)
         self._state: tuple[float, float] | None = None  # charge and spin of the results
 
     def __copy__(self) -> Self:
@@ -73,21 +75,22 @@ class Calculator(calculator.Calculator):
         ignores_cell = self.model.calibration.reading.ignore_cell
         if ignores_cell and structure.pbc.any():
             warnings.warn(CELL_IS_IGNORED, stacklevel=1)
-        self.model.check_composition(structure, "The structure")  # the search for pairs checks the rest
         has_volume = self.atoms.cell.rank == 3 and not ignores_cell
         if "stress" in properties and not has_volume:
             raise calculator.PropertyNotImplementedError(CELL_IS_IGNORED if ignores_cell else NO_VOLUME)
         # In a periodic cell it costs little, and a barostat asks for it after the forces.
         with_stress = has_volume and ("stress" in properties or bool(structure.pbc.any()))
         with torch.inference_mode(False):
-            batch, device = collate([structure]), self.model.device
-            prediction = self._predictor(batch if device.type == "cpu" else batch.to(device), stress=with_stress)
-        energy = prediction.energy.item()
-        if not math.isfinite(energy + prediction.forces.sum().item()):
+            prediction = self._predictor(self._staging(structure), stress=with_stress)
+        # One copy from the device, and so one wait for it.
+        values = torch.cat([part.flatten() for part in prediction if part is not None]).cpu().numpy()
+        stress_start = 1 + structure.positions.size
+        energy, forces, stress = float(values[0]), values[1:stress_start], values[stress_start:]
+        if not np.isfinite(energy + forces.sum()):
             raise InputError("The energy or a force is not finite. Check that no two atoms are in the same place.")
-        self.results = {"energy": energy, "free_energy": energy, "forces": prediction.forces.cpu().numpy()}
-        if prediction.stress is not None:
-            self.results["stress"] = full_3x3_to_voigt_6_stress(prediction.stress[0].cpu().numpy())
+        self.results = {"energy": energy, "free_energy": energy, "forces": forces.reshape(-1, 3)}
+        if with_stress:
+            self.results["stress"] = full_3x3_to_voigt_6_stress(stress.reshape(3, 3))
         self._state = (structure.charge, structure.spin)
 
 

@@ -40,6 +40,7 @@ class Integrator:
         self.mobile = mobile
         self.inertia = masses[:, None] / units.fs**2  # m in eV fs² / Å²
         self.mobility = torch.where(mobile, 1 / self.inertia, 0.0)  # a held coordinate has an infinite mass
+        self.kick_per_force = timestep / 2 * self.mobility  # Δt / 2m
         self.thermal_speed = (units.kB * temperature * self.mobility).sqrt()
         self.memory = exp(-friction * timestep / FS_PER_PS)  # c
         self.has_thermostat = self.memory < 1
@@ -73,16 +74,16 @@ class Integrator:
         self.positions = positions
         self.velocities = velocities
         self.sampled_velocities = velocities
-        self.energy, self.forces = self.evaluate(positions)
+        self._evaluate_forces()
 
     def step(self) -> None:
         """Advance the state by one timestep."""
         half_step = self.timestep / 2
-        kicked = self.velocities + half_step * self.mobility * self.forces  # B
+        kicked = self.velocities + self.kick  # B
         thermalised = self._thermalise(kicked) if self.has_thermostat else kicked  # O
         self.positions = self.positions + half_step * (kicked + thermalised)  # both A
-        self.energy, self.forces = self.evaluate(self.positions)
-        self.velocities = thermalised + half_step * self.mobility * self.forces  # B
+        self._evaluate_forces()
+        self.velocities = thermalised + self.kick  # B
         # Under the thermostat, velocities in mid-step have the exact distribution; those at its end are too cold.
         self.sampled_velocities = thermalised if self.has_thermostat else self.velocities
 
@@ -93,6 +94,10 @@ class Integrator:
     def temperature(self) -> Tensor:  # [replicas] K
         """2 K / f k_B, with f degrees of freedom."""
         return 2 * self.kinetic_energy() / (self.degrees_of_freedom * units.kB)
+
+    def _evaluate_forces(self) -> None:
+        self.energy, self.forces = self.evaluate(self.positions)
+        self.kick = self.kick_per_force * self.forces  # Å/fs; it ends one step and begins the next
 
     def _thermalise(self, velocities: Tensor) -> Tensor:  # [replicas, atoms, 3]
         fresh = self.thermal_velocities(replicas=len(velocities))

@@ -66,8 +66,7 @@ class Watchdog:
     def _next_moves(self) -> Tensor:  # [replicas, atoms] Å
         """Δt |v + Δt F / 2m|. The step ahead is judged before the neighbour search meets its positions."""
         state = self.integrator
-        mid_step_velocities = state.velocities + state.timestep / 2 * state.mobility * state.forces
-        return state.timestep * mid_step_velocities.norm(dim=2)
+        return state.timestep * (state.velocities + state.kick).norm(dim=2)
 
     def _cause(self, replica: int, moves: Tensor) -> str:  # [atoms] Å
         state = self.integrator
