@@ -1,6 +1,7 @@
-"""The loss, the optimiser and one training step."""
+"""The loss and one training step."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,8 +12,7 @@ from data_lmdb import Structure, collate
 from range_e3.evaluation import Errors
 from range_e3.training import TrainConfig
 from range_e3.training.loss import LossConfig
-from range_e3.training.soap import Soap
-from range_e3.training.trainer import Trainer
+from range_e3.training.trainer import Trainer, TrainingDiverged
 
 
 def test_loss_and_metrics_share_one_mask_for_each_label(build):
@@ -39,49 +39,26 @@ def test_loss_and_metrics_share_one_mask_for_each_label(build):
     assert value.item() == pytest.approx((13 + 1 + 2) ** 0.5 / 2)
 
 
-@pytest.mark.parametrize("shape", [(), (7,)], ids=["scalar", "vector"])
-def test_soap_is_adam_on_scalars_and_vectors(shape):
-    gradients = torch.randn(30, *shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    ours, theirs = (torch.zeros(shape, dtype=torch.float64, requires_grad=True) for _ in range(2))
-    optimizers = [Soap([ours], 0.1), torch.optim.Adam([theirs], 0.1, betas=(0.95, 0.99), eps=1e-10)]
-    for gradient in gradients:
-        ours.grad, theirs.grad = gradient.clone(), gradient.clone()
-        for optimizer in optimizers:
-            optimizer.step()
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-7)
-
-
-def test_soap_becomes_adam_on_the_singular_values_of_its_gradients():
-    generator = torch.Generator().manual_seed(0)
-    left, right = (torch.linalg.qr(torch.randn(2, n, 3, generator=generator).double()).Q for n in (3, 5))
-    ours = [torch.zeros(3, 5, dtype=torch.float64, requires_grad=True) for _ in range(2)]
-    theirs = torch.zeros(2, 1, 3, dtype=torch.float64, requires_grad=True)
-    optimizers = [Soap(ours, 0.1), torch.optim.Adam([theirs], 0.1, betas=(0.95, 0.99))]
-    for noise in torch.randn(1200, 2, 1, 3, generator=generator).double():
-        theirs.data.zero_()
-        theirs.grad = (noise + 1) * torch.tensor([1, 0.3, 0.1])
-        for weight, gradient in zip(ours, left * theirs.grad @ right.mT, strict=True):
-            weight.data.zero_()
-            weight.grad = gradient
-        for optimizer in optimizers:
-            optimizer.step()
-    torch.testing.assert_close(torch.stack(ours), left * theirs @ right.mT, rtol=0, atol=2e-4)
-    assert theirs.abs().min() > 0.03
-
-
 @pytest.fixture
 def batch():
     return collate([replace(Structure.from_atoms(molecule("H2O")), energy=3.0, forces=np.eye(3))])
+
+
+def gradient_of_a_step(trainer, batch):
+    """As the optimiser gets it."""
+    with mock.patch.object(trainer.optimizer, "step", wraps=trainer.optimizer.step) as step:
+        trainer.step([batch])
+    return step.call_args.args[0]
 
 
 def test_a_step_clips_averages_and_follows_the_schedule(build, batch):
     model = build()
     trainer = Trainer(model, TrainConfig(learning_rate=0.8, warmup=0.2, clip=1e-3, average_decay=0.05), total_steps=10)
     before = torch.nn.utils.parameters_to_vector(model.parameters())
-    trainer.step([batch])
+    gradient = gradient_of_a_step(trainer, batch)
     after, average = (torch.nn.utils.parameters_to_vector(each.parameters()) for each in (model, trainer.average))
     torch.testing.assert_close(average, 0.05 * before + 0.95 * after)
-    assert torch.nn.utils.get_total_norm([w.grad for w in model.parameters()]).item() == pytest.approx(1e-3, rel=1e-3)
+    assert gradient.norm().item() == pytest.approx(1e-3, rel=1e-3)
     rates = []
     for trainer.steps in range(10):
         rates.append(trainer.learning_rate)
@@ -101,10 +78,23 @@ def test_the_gradient_is_that_of_the_loss(build, batch):
 
 
 def test_the_penalty_pulls_on_the_gate_alone(build, batch):
-    models = [build(size_gate=True), build(size_gate=True)]
-    for model, penalty in zip(models, (0.0, 0.25), strict=True):
+    gradients = []
+    for penalty in (0.0, 0.25):
+        model = build(size_gate=True)
         loss = LossConfig({"gate_penalty": penalty}).build(model)
-        Trainer(model, TrainConfig(clip=1e9), total_steps=1, loss=loss).step([batch])
-    free, pulled = ({name: weight.grad for name, weight in model.named_parameters()} for model in models)
+        gradient = gradient_of_a_step(Trainer(model, TrainConfig(clip=1e9), total_steps=1, loss=loss), batch)
+        pieces = gradient.split([weight.numel() for weight in model.parameters()])
+        gradients.append(dict(zip(dict(model.named_parameters()), pieces, strict=True)))
+    free, pulled = gradients
     assert (pulled.pop("long_range.gate.p1") - free["long_range.gate.p1"]).item() == pytest.approx(0.25)
     assert all(torch.equal(gradient, free[name]) for name, gradient in pulled.items())
+
+
+@pytest.mark.parametrize(("loss", "slope"), [(np.nan, 1.0), (1.0, np.inf)])
+def test_a_step_that_diverges_leaves_the_weights_alone(build, batch, loss, slope):
+    trainer = Trainer(build(), TrainConfig(), total_steps=1)
+    before = torch.nn.utils.parameters_to_vector(trainer.weights)
+    trainer.gradient = lambda batches: (torch.tensor(loss), torch.full_like(before, slope))
+    with pytest.raises(TrainingDiverged, match="at step 1"):
+        trainer.step([batch])
+    assert torch.equal(torch.nn.utils.parameters_to_vector(trainer.weights), before)

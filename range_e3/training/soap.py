@@ -1,13 +1,12 @@
 """SOAP (Vyas et al., arXiv 2409.11321): Adam, run in the eigenbasis of each weight matrix's gradient statistics."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from backbones.kernels.torch_private import add_each, scale_each
+from range_e3.training.stacking import Stack, Stacking, shaped_like
 
 MOMENTUM = 0.95  # β1
 SQUARE_DECAY = 0.99  # β2
@@ -15,20 +14,14 @@ STATISTICS_DECAY = 0.99  # β3
 EPSILON = 1e-10
 REFRESH_STEPS = 20  # between updates of the bases
 EARLY_REFRESHES = (2, 5, 10)  # the bases begin as the identity, far from the eigenvectors
-LONGEST_SIDE = 384  # a longer side keeps its own axes: its eigenvectors would cost more than they gain
 
-State = dict[str, Any]
-"""Of one batch of matrices, under the names that checkpoints store.
-
-step                                  t
-mean, square                          M, V     [matrices, rows, columns]
-rows_statistics, rows_basis           L, Q_L   [matrices, rows, rows]; absent if that side keeps its axes
-columns_statistics, columns_basis     R, Q_R   [matrices, columns, columns]; likewise
-"""
+RANK_SHIFT = 1e-10  # δ, below what float32 resolves
+GRAM_SHIFT = 1e-12  # s, above the rounding of AᵀA in float64
+CHOLESKY_PASSES = 3
 
 
-class Soap(torch.optim.Optimizer):
-    """Updates `parameters` with the learning rate `lr` (η). `weight_decay` (λ) acts on matrices only.
+class Soap:
+    """Updates `weights`. `weight_decay` (λ) acts on matrices only.
 
     The last two axes of a weight are its matrix W. With its gradient G, and ∘ for the product of elements, step t is
 
@@ -39,127 +32,191 @@ class Soap(torch.optim.Optimizer):
         L ← β3 L + G Gᵀ,    R ← β3 R + Gᵀ G.
 
     Q_L and Q_R follow the eigenvectors of L and R. A vector or a scalar has neither, and so gets plain Adam.
-    Matrices of one shape are updated together, as one batch.
+    The products of matrices run stack by stack, and all else runs once, on the packed vector of all stacks.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float = 0.0) -> None:
-        by_shape = defaultdict(list)
-        for parameter in parameters:
-            by_shape[parameter.shape[-2:]].append(parameter)
-        groups = [
-            {"params": members, "weight_decay": weight_decay if _is_matrix(members[0]) else 0.0}
-            for members in by_shape.values()
-        ]
-        super().__init__(groups, {"lr": lr})
+    def __init__(self, weights: Sequence[Tensor], weight_decay: float = 0.0) -> None:
+        self.weights = weights
+        self.matrices = [weight for weight in weights if weight.ndim >= 2]
+        self.weight_decay = weight_decay
+        self.steps = 0
+
+        self.stacking = Stacking(weights, pad=_launches_are_dear(weights[0]))
+        packed = weights[0].new_zeros(5, sum(self.stacking.lengths))
+        self.gradient, self.rotated, self.mean, self.square, self.direction = packed
+        views = map(self.stacking.views, packed)
+        self.stacks = [_StackState(*parts) for parts in zip(self.stacking.stacks, *views, strict=True)]
+
+        self.change = weights[0].new_zeros(len(self.stacking.places))  # what W loses for each unit of η
+        self.change_of_each = shaped_like(weights, self.change)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        """Update every weight from its gradient. `closure` is there for torch's interface, and is not called."""
-        for group in self.param_groups:
-            members = group["params"]
-            gradient = _batched_gradients(members)
-            state = self.state[members[0]]  # the whole group's
-            if not state:
-                state.update(_first_state(gradient, rotates=_is_matrix(members[0])))
-            state["step"] += 1
+    def step(self, gradient: Tensor, learning_rate: float) -> None:  # [weights]
+        """Update the weights from the `gradient` of them all, with η = `learning_rate`."""
+        self.steps += 1
+        self.stacking.pack(gradient, out=self.gradient)
+        for stack in self.stacks:
+            stack.into_eigenbasis()
 
-            direction = _adam_direction(state, gradient)
-            _follow_gradient(state, gradient)
+        self.mean.lerp_(self.rotated, 1 - MOMENTUM)
+        self.square.lerp_(self.rotated.square_(), 1 - SQUARE_DECAY)
+        spread = torch.sqrt(self.square, out=self.rotated).add_(EPSILON)
+        torch.div(self.mean, spread, out=self.rotated)
 
-            if group["weight_decay"]:
-                scale_each(members, 1 - group["lr"] * group["weight_decay"])
-            add_each(members, _unbatched(direction, members), factor=-group["lr"])
-
-
-def _is_matrix(weight: Tensor) -> bool:
-    return weight.ndim >= 2
-
-
-def _batched_gradients(members: list[Tensor]) -> Tensor:  # [matrices, rows, columns]
-    """A vector or a scalar counts as one row."""
-    first = members[0]
-    rows, columns = first.shape[-2:] if _is_matrix(first) else (1, first.numel())
-    gradients: list[Any] = [member.grad for member in members]
-    return torch.cat([gradient.reshape(-1, rows, columns) for gradient in gradients])
-
-
-def _unbatched(values: Tensor, members: list[Tensor]) -> list[Tensor]:
-    pieces = values.flatten().split([member.numel() for member in members])
-    return [piece.view_as(member) for piece, member in zip(pieces, members, strict=True)]
-
-
-def _first_state(gradient: Tensor, rotates: bool) -> State:
-    matrices, rows, columns = gradient.shape
-    state = {"step": 0, "mean": torch.zeros_like(gradient), "square": torch.zeros_like(gradient)}
-    for side, size in (("rows", rows), ("columns", columns)):
-        if rotates and 1 < size <= LONGEST_SIDE:
-            state[f"{side}_statistics"] = gradient.new_zeros(matrices, size, size)
-            state[f"{side}_basis"] = torch.eye(size).to(gradient).repeat(matrices, 1, 1)
-    return state
-
-
-def _adam_direction(state: State, gradient: Tensor) -> Tensor:  # [matrices, rows, columns]
-    """Update M and V, and return what W loses for each unit of η."""
-    rotated = _into_eigenbasis(state, gradient)
-    state["mean"].lerp_(rotated, 1 - MOMENTUM)
-    state["square"].lerp_(rotated.square(), 1 - SQUARE_DECAY)
-    normalised = state["mean"] / state["square"].sqrt().add_(EPSILON)
-
-    step = int(state["step"])
-    bias_correction = (1 - SQUARE_DECAY**step) ** 0.5 / (1 - MOMENTUM**step)
-    return _out_of_eigenbasis(state, normalised).mul_(bias_correction)
-
-
-def _into_eigenbasis(state: State, values: Tensor) -> Tensor:
-    """Q_Lᵀ X Q_R."""
-    if "rows_basis" in state:
-        values = torch.bmm(state["rows_basis"].mT, values)
-    if "columns_basis" in state:
-        values = torch.bmm(values, state["columns_basis"])
-    return values
-
-
-def _out_of_eigenbasis(state: State, values: Tensor) -> Tensor:
-    """Q_L X Q_Rᵀ."""
-    if "rows_basis" in state:
-        values = torch.bmm(state["rows_basis"], values)
-    if "columns_basis" in state:
-        values = torch.bmm(values, state["columns_basis"].mT)
-    return values
-
-
-def _follow_gradient(state: State, gradient: Tensor) -> None:
-    """Update L and R, and now and then their bases."""
-    step = int(state["step"])
-    refresh_is_due = step % REFRESH_STEPS == 0 or step in EARLY_REFRESHES
-    for side, factor in (("rows", gradient), ("columns", gradient.mT)):
-        if f"{side}_basis" in state:
-            state[f"{side}_statistics"].baddbmm_(factor, factor.mT, beta=STATISTICS_DECAY)
+        refresh_is_due = self.steps % REFRESH_STEPS == 0 or self.steps in EARLY_REFRESHES
+        for stack in self.stacks:
+            stack.out_of_eigenbasis()
+            stack.update_statistics()
             if refresh_is_due:
-                _refresh_basis(state, side)
+                stack.refresh_bases()
+
+        self.stacking.unpack(self.direction, out=self.change)
+        self.change *= (1 - SQUARE_DECAY**self.steps) ** 0.5 / (1 - MOMENTUM**self.steps)
+        if self.weight_decay and self.matrices:
+            scale_each(self.matrices, 1 - learning_rate * self.weight_decay)
+        add_each(self.weights, self.change_of_each, factor=-learning_rate)
+
+    def state(self) -> dict[str, Tensor]:
+        """Views of the state without padding, so the same on every device. Group N of the weights has
+
+        N/step                                    t
+        N/mean, N/square                          M, V     [matrices, rows, columns]
+        N/rows_statistics, N/rows_basis           L, Q_L   [matrices, rows, rows]; absent if that side keeps its axes
+        N/columns_statistics, N/columns_basis     R, Q_R   [matrices, columns, columns]; likewise
+        """
+        state: dict[str, Tensor] = {}
+        for stack in self.stacks:
+            state |= stack.state(self.steps)
+        return state
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """The inverse of `state`."""
+        for name, view in self.state().items():
+            view.copy_(state[name])
+        self.steps = int(state["0/step"])
 
 
-def _refresh_basis(state: State, side: str) -> None:
-    """Adam's moments follow the basis: M as a vector does, and V as if its entries had no correlations."""
-    old = state[f"{side}_basis"]
-    new = _subspace_iteration(state[f"{side}_statistics"], old)
-    state[f"{side}_basis"] = new
+class _Side:
+    """L and Q_L (`axis` 1) or R and Q_R (`axis` 2) of a stack. In the padding, they stay zero and the identity."""
 
-    change = old.mT @ new
-    if side == "rows":
-        state["mean"] = change.mT @ state["mean"]
-        state["square"] = change.square().mT @ state["square"]
+    def __init__(self, stack: Stack, axis: int, like: Tensor) -> None:
+        matrices, size = stack.shape[0], stack.shape[axis]
+        self.statistics = like.new_zeros(matrices, size, size)
+        self.basis = torch.eye(size).to(like).repeat(matrices, 1, 1)
+        self.is_padding = like.new_ones(matrices, 1, size, dtype=torch.bool)
+        for group in stack.groups:
+            stack.part(group, self.is_padding, (axis, axis)).fill_(False)
+
+    def refresh_basis(self) -> Tensor:  # [matrices, size, size]
+        """One step towards the eigenvectors of S: the columns of S Q, by falling qᵀ S q, made orthonormal.
+
+        Returns Q_oldᵀ Q_new.
+        """
+        old = self.basis
+        image = self.statistics @ old
+        eigenvalues = (old * image).sum(1, keepdim=True)
+        eigenvalues.masked_fill_(self.is_padding, -torch.inf)  # last, even behind a zero that was rounded down
+        order = eigenvalues.argsort(dim=2, descending=True, stable=True)
+
+        # In float64, since the eigenvalues span more than float32 resolves and its QR then crawls through denormals.
+        image = image.double()
+        if _launches_are_dear(image):  # CUDA runs torch's QR matrix by matrix
+            image = _with_full_rank(image, old)
+            orthonormal = _cholesky_qr(image.take_along_dim(order, dim=2))
+        else:
+            orthonormal = torch.linalg.qr(image.take_along_dim(order, dim=2)).Q
+        self.basis = orthonormal.to(old.dtype).contiguous()
+        return old.mT @ self.basis
+
+
+class _StackState:
+    """The bases of one stack, and its views [matrices, rows, columns] of the packed vectors."""
+
+    def __init__(
+        self, stack: Stack, gradient: Tensor, rotated: Tensor, mean: Tensor, square: Tensor, direction: Tensor
+    ) -> None:
+        self.stack = stack
+        self.gradient, self.rotated, self.direction = gradient, rotated, direction
+        self.mean, self.square = mean, square
+        self.rows = _Side(stack, 1, gradient) if stack.rotates(1) else None
+        self.columns = _Side(stack, 2, gradient) if stack.rotates(2) else None
+
+    def into_eigenbasis(self) -> None:
+        """rotated ← Q_Lᵀ G Q_R."""
+        left = self.rows.basis.mT if self.rows else None
+        right = self.columns.basis if self.columns else None
+        _product(left, self.gradient, right, out=self.rotated)
+
+    def out_of_eigenbasis(self) -> None:
+        """direction ← Q_L rotated Q_Rᵀ."""
+        left = self.rows.basis if self.rows else None
+        right = self.columns.basis.mT if self.columns else None
+        _product(left, self.rotated, right, out=self.direction)
+
+    def update_statistics(self) -> None:
+        """L ← β3 L + G Gᵀ and R ← β3 R + Gᵀ G."""
+        transposed = self.gradient.mT
+        if self.rows:
+            self.rows.statistics.baddbmm_(self.gradient, transposed, beta=STATISTICS_DECAY)
+        if self.columns:
+            self.columns.statistics.baddbmm_(transposed, self.gradient, beta=STATISTICS_DECAY)
+
+    def refresh_bases(self) -> None:
+        """Adam's moments follow each basis: M as a vector does, and V as if its entries had no correlations."""
+        if self.rows:
+            turn = self.rows.refresh_basis()
+            self.mean.copy_(turn.mT @ self.mean)
+            self.square.copy_(turn.square().mT @ self.square)
+        if self.columns:
+            turn = self.columns.refresh_basis()
+            self.mean.copy_(self.mean @ turn)
+            self.square.copy_(self.square @ turn.square())
+
+    def state(self, steps: int) -> dict[str, Tensor]:
+        """This stack's share of `Soap.state`."""
+        part, state = self.stack.part, {}
+        for group in self.stack.groups:
+            state[f"{group.number}/step"] = torch.tensor(steps)
+            state[f"{group.number}/mean"] = part(group, self.mean)
+            state[f"{group.number}/square"] = part(group, self.square)
+            for name, axis, side in (("rows", 1, self.rows), ("columns", 2, self.columns)):
+                if side and group.rotates(axis):
+                    state[f"{group.number}/{name}_statistics"] = part(group, side.statistics, (axis, axis))
+                    state[f"{group.number}/{name}_basis"] = part(group, side.basis, (axis, axis))
+        return state
+
+
+def _launches_are_dear(values: Tensor) -> bool:
+    """Whether their device is better off with more arithmetic in fewer calls."""
+    return not values.is_cpu
+
+
+def _product(left: Tensor | None, middle: Tensor, right: Tensor | None, out: Tensor) -> None:
+    """out ← left · middle · right, where None is the identity."""
+    if left is not None and right is not None:
+        torch.bmm(torch.bmm(left, middle), right, out=out)
+    elif left is not None:
+        torch.bmm(left, middle, out=out)
+    elif right is not None:
+        torch.bmm(middle, right, out=out)
     else:
-        state["mean"] = state["mean"] @ change
-        state["square"] = state["square"] @ change.square()
+        out.copy_(middle)
 
 
-def _subspace_iteration(statistics: Tensor, basis: Tensor) -> Tensor:  # each [matrices, size, size]
-    """One step towards the eigenvectors of S: the columns of S Q, by falling qᵀ S q, made orthonormal."""
-    image = statistics @ basis
-    eigenvalues = (basis * image).sum(1, keepdim=True)
-    order = eigenvalues.argsort(dim=2, descending=True, stable=True)
-    image = image.take_along_dim(order, dim=2)
-    # In float64, since the eigenvalues span more than float32 resolves and its QR then crawls through denormals.
-    orthonormal = torch.linalg.qr(image.double()).Q
-    return orthonormal.to(basis.dtype).contiguous()
+def _with_full_rank(image: Tensor, basis: Tensor) -> Tensor:  # each [matrices, size, size]
+    """(S / |S| + δ) Q from S Q and Q. The shift moves no eigenvector, and where S is zero it keeps Q."""
+    norm = torch.linalg.matrix_norm(image, keepdim=True).clamp(min=torch.finfo(image.dtype).tiny)
+    return torch.add(image / norm, basis, alpha=RANK_SHIFT)
+
+
+def _cholesky_qr(columns: Tensor) -> Tensor:  # [matrices, size, size]
+    """The Q of A = Q R for |A| ≈ 1, by shifted Cholesky QR (Fukaya et al., arXiv 1809.11085).
+
+    A pass factorises AᵀA + s = RᵀR and sets A ← A R⁻¹. The shift keeps the factorisation from failing. Each singular
+    value σ of A becomes σ / √(σ² + s), so three passes bring all those above 1e-14 to 1.
+    """
+    shift = GRAM_SHIFT * torch.eye(columns.shape[2], dtype=columns.dtype, device=columns.device)
+    for _ in range(CHOLESKY_PASSES):
+        lower, _ = torch.linalg.cholesky_ex(torch.baddbmm(shift, columns.mT, columns))  # `cholesky` would wait
+        columns = torch.linalg.solve_triangular(lower.mT, columns, upper=True, left=False)
+    return columns

@@ -1,6 +1,7 @@
 """One optimisation step, shared among ranks."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -15,9 +16,13 @@ from range_e3.inference.predictor import suits_a_recording
 from range_e3.inference.recordings import PATIENCE
 from range_e3.model.force_field import ForceField
 from range_e3.runs.ranks import ALONE, Ranks
+from range_e3.training.adam import Adam
 from range_e3.training.config import TrainConfig
 from range_e3.training.loss import Loss, LossConfig
 from range_e3.training.soap import Soap
+from range_e3.training.stacking import shaped_like
+
+OPTIMIZERS: dict[str, type[Soap | Adam]] = {"soap": Soap, "adam": Adam}
 
 
 class TrainingDiverged(RuntimeError):
@@ -48,7 +53,7 @@ class Trainer:
         self.average = copy.deepcopy(model).eval()
         self.weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
         self.averaged_weights: list[Tensor] = [weight for weight in self.average.parameters() if weight.requires_grad]
-        self.optimizer = _new_optimizer(self.weights, config)
+        self.optimizer = OPTIMIZERS[config.optimizer](self.weights, config.weight_decay)
         self.steps = 0
         replays = model.device.type == "cuda" and config.fused and _is_built_in([*model.modules(), *self.loss.terms])
         self.graphs = Graphs(PATIENCE) if replays else None
@@ -91,41 +96,44 @@ class Trainer:
     def step(self, batches: Sequence[Batch]) -> float:
         """Train on this rank's `batches`. Returns the loss before the step, without the penalties."""
         value, gradient = self.gradient(batches)
-        norm = gradient.norm()
-        if not (value.isfinite() & norm.isfinite()):
+        norm = self.clip(gradient)
+        loss, length = torch.stack([value, norm]).tolist()  # the step's only wait for the device
+        if not (math.isfinite(loss) and math.isfinite(length)):
             raise TrainingDiverged(f"The loss or its gradient is not finite at step {self.steps + 1}.")
-        clipped = gradient * (self.config.clip / norm).clamp(max=1)
-        for weight, piece in zip(self.weights, self._split(clipped), strict=True):
-            weight.grad = piece
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.learning_rate
-        self.optimizer.step()
+        self.update(gradient)
+        return loss
+
+    def clip(self, gradient: Tensor) -> Tensor:  # [weights] → []
+        """Shorten `gradient` in place to a norm of at most `config.clip`. Returns the norm that it had."""
+        norm = gradient.norm()
+        gradient *= (self.config.clip / norm).clamp(max=1)
+        return norm
+
+    def update(self, gradient: Tensor) -> None:  # [weights]
+        """Move the weights against the clipped `gradient`, and their average after them."""
+        self.optimizer.step(gradient, self.learning_rate)
         self.steps += 1
         with torch.no_grad():
             if self.ranks.size > 1:  # unlike processors round differently, and SOAP's eigenvectors would amplify that
                 agreed = self.ranks.from_leader(parameters_to_vector(self.weights))
-                copy_each(self.weights, self._split(agreed))
+                copy_each(self.weights, shaped_like(self.weights, agreed))
             # The average forgets faster at first, so the random start leaves no trace.
             decay = min(self.config.average_decay, self.steps / (self.steps + 9))
             lerp_each(self.averaged_weights, self.weights, 1 - decay)
-        return value.item()
 
     def state(self) -> dict[str, Tensor]:
         """Everything but the model's own weights."""
         state = {f"average/{name}": tensor for name, tensor in self.average.state_dict().items()}
-        for number, entries in self.optimizer.state_dict()["state"].items():
-            state |= {f"optimizer/{number}/{name}": torch.as_tensor(value) for name, value in entries.items()}
+        state |= {f"optimizer/{name}": tensor for name, tensor in self.optimizer.state().items()}
         return state | {"steps": torch.tensor(self.steps)}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """The inverse of `state`."""
         self.steps = int(state["steps"])
         self.average.load_state_dict({name: state[f"average/{name}"] for name in self.average.state_dict()})
-        optimizer = self.optimizer.state_dict()
-        for key in (key for key in state if key.startswith("optimizer/")):
-            _, number, name = key.split("/")
-            optimizer["state"].setdefault(int(number), {})[name] = state[key]
-        self.optimizer.load_state_dict(optimizer)
+        if self.steps > 0:  # before that, a checkpoint need not hold the optimiser
+            keys = [key for key in state if key.startswith("optimizer/")]
+            self.optimizer.restore({key.removeprefix("optimizer/"): state[key] for key in keys})
 
     def _share(self, batch: Batch, counts: Tensor) -> tuple[Tensor, Tensor | float]:  # [terms] → [], [weights]
         """What one batch adds to the sum of means, and the gradient of that."""
@@ -145,23 +153,8 @@ class Trainer:
         parts = torch.autograd.grad(value, self.weights, materialize_grads=True)
         return parameters_to_vector([part.contiguous() for part in parts])
 
-    def _split(self, vector: Tensor) -> list[Tensor]:
-        pieces = vector.split([weight.numel() for weight in self.weights])
-        return [piece.view_as(weight) for piece, weight in zip(pieces, self.weights, strict=True)]
-
 
 def _is_built_in(parts: Sequence[object]) -> bool:
     """Other code may count its calls or follow a schedule in Python, and a graph would freeze that without a sign."""
     packages = {type(part).__module__.partition(".")[0] for part in parts}
     return packages <= {"range_e3", "backbones", "torch"}
-
-
-def _new_optimizer(weights: list[Tensor], config: TrainConfig) -> torch.optim.Optimizer:
-    """Either one decays the matrices only."""
-    if config.optimizer == "soap":
-        return Soap(weights, config.learning_rate, config.weight_decay)
-    groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, config.learning_rate, fused=True)
