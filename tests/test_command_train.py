@@ -20,6 +20,7 @@ def test_training_learns_and_leaves_a_whole_run_folder(trained):
     assert {path.name for path in trained.iterdir()} == names | {
         ".lock",
         "summary.json",
+        "survey.json",
         "checkpoint.safetensors",
         "train_indices.npy",
         "valid_indices.npy",

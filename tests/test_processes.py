@@ -143,27 +143,41 @@ def test_two_ranks_train_the_very_weights_of_one_with_adam_in_float64(run, recip
     assert len(log_of(tmp_path / "two")) == 3
 
 
-# Sends this process a real signal at a chosen moment, which a test outside it could only race for.
-# Signal 0 instead makes every larger write fail from then on, as on a full disk.
+# Sends this process a real signal at a chosen moment, which a test outside it could only race for. Of several ranks,
+# only the second gets it. Signal 0 instead makes every larger write fail from then on, as on a full disk.
+# Each process ends by printing how often it has come to that moment.
 SIGNAL_AT = """
 import os, resource, sys
 from range_e3 import cli
-from range_e3.runs import files as saving
+from range_e3.long_range.domain import DomainSurvey
+from range_e3.model.force_field import ForceField
+from range_e3.runs import files, ranks
 from range_e3.training.trainer import Trainer
 
-number, moment, count = int(sys.argv[1]), sys.argv[2], [int(sys.argv[3])]
-owner, name = (Trainer, "step") if moment == "step" else (saving.Path, "replace")
-original = getattr(owner, name)
+number, moment, count = int(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+owner, name, counts = {
+    "step": (Trainer, "step", lambda trainer: True),
+    "save": (files.Path, "replace", lambda path: "checkpoint" in path.name),
+    "survey": (DomainSurvey, "add", lambda survey: True),
+    "training batch": (ForceField, "predict", lambda model: model.training),
+    "scored batch": (ForceField, "predict", lambda model: not model.training),
+}[moment]
+original, calls = getattr(owner, name), 0
+ranks.VOTE_SECONDS = 0
 
-def counted(first, *others):
-    if moment == "step" or "checkpoint" in first.name:
-        count[0] -= 1
-        if count[0] == 0 and os.environ.get("RANK", "1") == "1":
+def counted(first, *others, **keywords):
+    global calls
+    if counts(first):
+        calls += 1
+        if calls == count and os.environ.get("RANK", "1") == "1":
             os.kill(os.getpid(), number) if number else resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-    return original(first, *others)
+    return original(first, *others, **keywords)
 
 setattr(owner, name, counted)
-cli.main(sys.argv[4:])
+try:
+    cli.main(sys.argv[4:])
+finally:
+    print(f"rank {os.environ.get('RANK', 0)}: {calls} calls", file=sys.stderr)
 """
 
 
@@ -178,9 +192,9 @@ def one_thread():
 @pytest.mark.parametrize(
     ("number", "moment", "count", "flags", "resumed_at"),
     [
-        (signal.SIGTERM, "step", 12, ["--train.workers", 1], "12"),
+        (signal.SIGTERM, "step", 12, ["--train.workers", 1], "11"),
         (signal.SIGKILL, "step", 13, ["--train.checkpoint_minutes", 0, "--train.optimizer", "adam"], "12"),
-        (signal.SIGKILL, "save", 2, [], "the first epoch's end"),
+        (signal.SIGKILL, "save", 3, [], "the first epoch's end"),
         (signal.SIGKILL, "step", 3, [], None),
     ],
     ids=["SIGTERM", "SIGKILL", "SIGKILL while saving", "SIGKILL before any checkpoint"],
@@ -201,13 +215,14 @@ def test_a_broken_run_ends_as_an_unbroken_one(
     assert log_of(tmp_path / "broken") == log and log[0]["step"] < 12 < 13 < log[1]["step"]
     step = log[0]["step"] if moment == "save" else resumed_at
     assert f"Continuing after step {step}." in error if step else "Continuing" not in error
+    assert ("Using the survey" in error) == (step is None)
 
 
 def test_a_signal_to_one_rank_stops_both_and_they_go_on_exactly(recipe, tmp_path):
     (tmp_path / "signal_at.py").write_text(SIGNAL_AT)
     words = ["train", "--config", recipe, "--out"]
     stopped = torchrun(2, tmp_path / "signal_at.py", int(signal.SIGTERM), "step", 12, *words, tmp_path / "broken")
-    assert stopped.returncode and "Stopped by SIGTERM after step 12" in stopped.stderr
+    assert stopped.returncode and "Stopped by SIGTERM after step 11" in stopped.stderr
     for name in ("broken", "whole"):
         assert torchrun(2, "-m", "range_e3", *words, tmp_path / name).returncode == 0
     assert (tmp_path / "broken/last.safetensors").read_bytes() == (tmp_path / "whole/last.safetensors").read_bytes()

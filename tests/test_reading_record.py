@@ -188,7 +188,9 @@ def test_a_run_of_version_1_keeps_its_sets_whatever_the_marks_say_now(train, tmp
     source = write_labelled(tmp_path / "marked.xyz", [molecule("H2O", info={"set": mark}) for mark in marks])
     flags = ["--model.long_range", "none", "--data.train_where", "index < 10"]
     with monkeypatch.context() as patch:  # that version knew no key but `split`
-        patch.setattr("range_e3.training.splits.marked_sets", lambda *_: dict.fromkeys(SETS, np.zeros(0, dtype=int)))
+        patch.setattr(
+            "range_e3.training.run_data.sets_of_marks", lambda *_: dict.fromkeys(SETS, np.zeros(0, dtype=int))
+        )
         table = train(*flags, source=source)[1]
     assert "set=ood" in train(*flags, source=source)[2]
     options = yaml.safe_load((tmp_path / "run/config.yaml").read_text())

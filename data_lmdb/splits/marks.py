@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,34 +41,57 @@ def mark_of(metadata: Metadata) -> str | None:
     return None
 
 
+class FoundMarks(NamedTuple):
+    """What may be marks in some consecutive structures, by metadata key."""
+
+    structures: int
+    codes: dict[str, np.ndarray]  # [structures] the place of each one's set in SETS, or -1
+    strays: dict[str, str]  # the first value that names no set
+
+
 def marked_sets(data: Sequence[Structure], source: str) -> dict[str, np.ndarray]:
     """The indices marked train, valid and test. Messages call the data `source`.
 
     A key holds marks if all its values name sets. So `split=3` for a fold, or `dataset=QM9`, marks nothing.
     """
-    data = as_set(data)
-    codes: dict[str, np.ndarray] = {}  # by key: [structures] the place of each one's set in SETS, or -1
-    strays: dict[str, str] = {}  # by key: the first value that names no set
-    known_keys = data.metadata_keys()
-    if known_keys is None or mark_keys_among(tuple(known_keys)):
-        for index, structure in enumerate(data):
-            for key in mark_keys_among(tuple(structure.metadata)):
-                value = structure.metadata[key]
-                name = set_named(value)
-                if name is None:
-                    strays.setdefault(key, f"structure {index} has {key}={value}")
-                    continue
-                if key not in codes:
-                    codes[key] = np.full(len(data), -1, dtype=np.int8)
-                codes[key][index] = SETS.index(name)
+    return sets_of_marks([find_marks(data, range(len(data)))], source)
 
-    marks = np.full(len(data), -1, dtype=np.int8)
-    for key in _in_order(codes):
-        if key not in strays:
-            marks = np.where(marks < 0, codes[key], marks)
+
+def find_marks(data: Sequence[Structure], indices: range) -> FoundMarks:
+    """In the structures at these `indices`."""
+    data = as_set(data)
+    found = FoundMarks(len(indices), codes={}, strays={})
+    known_keys = data.metadata_keys()
+    if known_keys is not None and not mark_keys_among(tuple(known_keys)):
+        return found
+    for index in indices:
+        metadata = data[index].metadata
+        for key in mark_keys_among(tuple(metadata)):
+            name = set_named(metadata[key])
+            if name is None:
+                found.strays.setdefault(key, f"structure {index} has {key}={metadata[key]}")
+                continue
+            if key not in found.codes:
+                found.codes[key] = _unmarked(len(indices))
+            found.codes[key][index - indices.start] = SETS.index(name)
+    return found
+
+
+def sets_of_marks(parts: Sequence[FoundMarks], source: str) -> dict[str, np.ndarray]:
+    """As `marked_sets`, from what was found in the consecutive `parts` of the data."""
+    marks = _unmarked(sum(part.structures for part in parts))
+    for key in _in_order(dict.fromkeys(key for part in parts for key in part.codes)):
+        strays = [part.strays[key] for part in parts if key in part.strays]
+        if not strays:
+            codes = np.concatenate([part.codes.get(key, _unmarked(part.structures)) for part in parts])
+            marks = np.where(marks < 0, codes, marks)
         elif key.lower() in _SURE_KEYS:
-            raise InputError(f"{source}, {strays[key]}, where others name their set. Write train, valid or test.")
+            raise InputError(f"{source}, {strays[0]}, where others name their set. Write train, valid or test.")
     return {name: np.flatnonzero(marks == code) for code, name in enumerate(SETS)}
+
+
+def _unmarked(structures: int) -> np.ndarray:  # [structures]
+    return np.full(structures, -1, dtype=np.int8)
 
 
 def _in_order(keys: Iterable[str]) -> list[str]:

@@ -59,7 +59,7 @@ def predictions(
     hidden = None if ranks.leads else True  # None shows the bar on a terminal only
     with closing(load_batches(data, mine, model.config.cutoff, workers, **model.long_range.grouping)) as batches:
         shown = tqdm(mine, desc="Evaluating", unit=" batches", leave=False, disable=hidden, delay=2)
-        for indices, batch in zip(shown, batches, strict=True):
+        for indices, batch in ranks.interruptible(zip(shown, batches, strict=True)):
             outputs = model.predict(batch.to(model.device), stress=wants_stress(batch))
             yield Predicted(indices, batch, {name: value.detach().cpu() for name, value in outputs.items()})
 

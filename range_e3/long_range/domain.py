@@ -1,8 +1,9 @@
 """The kinds of structure that a model was trained on, and the refusals of blocks that cannot carry over to others."""
 
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -154,31 +155,17 @@ class Domain:
         )
 
 
-NOTHING_SEEN = Domain(
-    kinds=(),
-    largest_gap=0,
-    cell_lengths=(None, None, None),
-    cell_sizes=None,
-    single_molecules=True,
-    endless_fragments=False,
-)
-
-
+@dataclass
 class DomainSurvey:
-    """Gathers the domain of a model with this `cutoff` (Å), one structure at a time.
+    """Gathers the domain of a model with this `cutoff` (Å), one structure at a time. `Domain` explains the fields."""
 
-    `start` is the domain of a model that is trained further, which the new structures widen.
-    """
-
-    def __init__(self, cutoff: float, start: Domain | None = None) -> None:
-        self.cutoff = cutoff
-        self.start = start or NOTHING_SEEN
-        self.structures = 0
-        self.single_molecules = 0
-        self.kinds = set(self.start.kinds)
-        self.largest_gap = self.start.largest_gap
-        self.cell_lengths = list(self.start.cell_lengths)
-        self.cell_sizes = self.start.cell_sizes
+    cutoff: float
+    structures: int = 0
+    single_molecules: int = 0
+    kinds: set[Kind] = field(default_factory=set)
+    largest_gap: float = 0.0
+    cell_lengths: list[Span | None] = field(default_factory=lambda: [None, None, None])
+    cell_sizes: Span | None = None
 
     def add(self, structure: Structure) -> None:
         """Widen the domain to hold `structure`."""
@@ -189,28 +176,52 @@ class DomainSurvey:
         self.kinds.add(Kind.of(shape))
         self.largest_gap = max(self.largest_gap, shape.gap)
         if structure.pbc.any():
-            self.cell_sizes = _widened(self.cell_sizes, _cell_size(structure))
+            size = _cell_size(structure)
+            self.cell_sizes = _joined(self.cell_sizes, Span(size, size))
             for axis, length in _periodic_lengths(structure).items():
-                self.cell_lengths[axis] = _widened(self.cell_lengths[axis], length)
+                self.cell_lengths[axis] = _joined(self.cell_lengths[axis], Span(length, length))
 
-    def domain(self, structures: Iterable[Structure]) -> Domain:
-        """`structures` are those that were added. They are read again if a long reach could join periodic images."""
-        nearly_all_single = self.single_molecules >= NEARLY_ALL * self.structures
-        endless_at_cutoff = any(kind.endless > 0 for kind in self.kinds)
+    def merge(self, other: "DomainSurvey") -> None:
+        """Add the structures that an `other` survey has seen."""
+        self.structures += other.structures
+        self.single_molecules += other.single_molecules
+        self._widen(other)
+
+    def domain(
+        self, any_structure: Callable[[Callable[[Structure], bool]], bool], start: Domain | None = None
+    ) -> Domain:
+        """Of the structures that were added.
+
+        Args:
+            any_structure: Tells whether a condition holds for one of them. It is asked only if a long reach could join
+                periodic images.
+            start: The domain of a model that is trained further, which the structures widen.
+        """
+        single_molecules = self.single_molecules >= NEARLY_ALL * self.structures
+        endless_fragments = False
+        if start is not None:
+            self._widen(start)
+            single_molecules = single_molecules and start.single_molecules
+            endless_fragments = start.endless_fragments
         domain = Domain(
             kinds=tuple(sorted(self.kinds)),
             largest_gap=self.largest_gap,
             cell_lengths=tuple(self.cell_lengths),
             cell_sizes=self.cell_sizes,
-            single_molecules=self.start.single_molecules and nearly_all_single,
-            endless_fragments=self.start.endless_fragments or endless_at_cutoff,
+            single_molecules=single_molecules,
+            endless_fragments=endless_fragments or any(kind.endless > 0 for kind in self.kinds),
         )
         reach_may_join_images = self.largest_gap > 0 and self.cell_sizes is not None
         if domain.endless_fragments or not reach_may_join_images:
             return domain
-        reach = domain.reach(self.cutoff)
-        endless_at_reach = any(_has_endless_fragment(structure, self.cutoff, reach) for structure in structures)
-        return replace(domain, endless_fragments=endless_at_reach)
+        is_endless_at_reach = partial(_has_endless_fragment, cutoff=self.cutoff, reach=domain.reach(self.cutoff))
+        return replace(domain, endless_fragments=any_structure(is_endless_at_reach))
+
+    def _widen(self, other: "DomainSurvey | Domain") -> None:
+        self.kinds.update(other.kinds)
+        self.largest_gap = max(self.largest_gap, other.largest_gap)
+        self.cell_lengths = list(map(_joined, self.cell_lengths, other.cell_lengths))
+        self.cell_sizes = _joined(self.cell_sizes, other.cell_sizes)
 
 
 def _has_endless_fragment(structure: Structure, cutoff: float, reach: float) -> bool:
@@ -236,10 +247,10 @@ def _span_from_json(stored: Sequence[float] | None) -> Span | None:
     return None if stored is None else Span(*stored)
 
 
-def _widened(span: Span | None, length: float) -> Span:
-    if span is None:
-        return Span(length, length)
-    return Span(min(span.shortest, length), max(span.longest, length))
+def _joined(first: Span | None, second: Span | None) -> Span | None:
+    if first is None or second is None:
+        return first or second
+    return Span(min(first.shortest, second.shortest), max(first.longest, second.longest))
 
 
 def _require_near(what: str, length: float, span: Span | None) -> None:

@@ -1,4 +1,4 @@
-"""Turn a request to stop into a flag, so that a run can finish its step and save."""
+"""Turn a request to stop into a flag, so that a run can save first."""
 
 import signal
 import threading
@@ -7,10 +7,12 @@ from contextlib import contextmanager
 
 
 class Interrupted(RuntimeError):
-    """The signal with this `number` has stopped a run after this `step`, and the run has saved."""
+    """The signal with this `number` has stopped a run: after this `step`, or else before or after all its steps."""
 
-    def __init__(self, number: int, step: int) -> None:
-        super().__init__(f"Stopped by {signal.Signals(number).name} after step {step}. The same command continues.")
+    def __init__(self, number: int, step: int | None = None) -> None:
+        moment = "" if step is None else f" after step {step}"
+        super().__init__(f"Stopped by {signal.Signals(number).name}{moment}. The same command continues.")
+        self.number = number
         self.exit_status = 128 + number
 
 

@@ -49,7 +49,7 @@ class Feed:
 
         Every rank takes every step of the `epoch` from `first_step` on, even where its share is empty.
         """
-        rank, ranks = self.ranks
+        rank, ranks = self.ranks.rank, self.ranks.size
         accumulate = self.settings.accumulate
         plan = self.plan(epoch)[first_step * accumulate :]
         shares = (indices[rank::ranks] for indices in plan if len(indices) > rank)

@@ -16,14 +16,15 @@ from data_lmdb import (
     InputError,
     ReadOptions,
     Structure,
+    Subset,
     Summary,
     check_neighbours,
     collate,
     sizes_of,
 )
 from data_lmdb.errors import located
-from data_lmdb.labels import check_weights
-from range_e3.long_range import Range
+from data_lmdb.labels import ESSENTIAL_LABELS, check_weights
+from range_e3.long_range import LongRange, Range
 from range_e3.long_range.domain import DomainSurvey
 from range_e3.model.build import assemble
 from range_e3.model.config import ModelConfig
@@ -34,8 +35,9 @@ from range_e3.model.warm_start import continue_from, with_inherited_options
 from range_e3.options import UnusedOptionWarning, without_none
 from range_e3.training.config import RunConfig
 from range_e3.training.loss import LossConfig
+from range_e3.training.passes import Passes
 from range_e3.training.splits import Splits
-from range_e3.training.survey import Survey, calibrate
+from range_e3.training.survey import Survey, calibrate, finished_domain
 
 logger = logging.getLogger(__name__)
 
@@ -67,15 +69,18 @@ def with_inherited_settings(
     return replace(config, data=replace(config.data, **reading), model=model, train=train)
 
 
-def first_model(config: RunConfig, splits: Splits) -> ForceField:
-    """A new model that is fitted to `splits.train`, or the warm start. `config` has its inherited settings."""
+def first_model(config: RunConfig, splits: Splits, passes: Passes) -> ForceField:
+    """A new model that is fitted to `splits.train`, or the warm start. `config` has its inherited settings.
+
+    Whatever looks at every structure is one of the `passes`.
+    """
     summaries = {}
     reading = splits.reading
     if config.train.warm_start:
-        model = _warm_model(config.train.warm_start, config, splits)
-        reading = _warm_reading(model, config, splits)
+        model = _warm_model(config.train.warm_start, config, splits, passes)
+        reading = _warm_reading(model, config, splits, passes)
     else:
-        model, summaries["train"] = _new_model(config, splits)
+        model, summaries["train"] = _new_model(config, splits, passes)
     model.calibration = replace(model.calibration, reading=reading)
     set_fused(model, config.train.fused)
     model = model.to(getattr(torch, str(config.train.dtype)))
@@ -85,11 +90,8 @@ def first_model(config: RunConfig, splits: Splits) -> ForceField:
     for name, subset in splits.sets():
         if name == "train" and trusts_its_data:
             continue
-        summaries[name] = Summary()
         path = getattr(config.data, name) or config.data.train
-        for index, structure in zip(subset.indices, subset, strict=True):
-            model.check(structure, f"{path}, structure {index} (in the {name} set)")
-            summaries[name].add(structure)
+        summaries[name] = _checked_set(model, name, subset, path, passes)
 
     predicted = predicted_labels(model, splits)
     loss = config.loss_config()
@@ -102,11 +104,23 @@ def first_model(config: RunConfig, splits: Splits) -> ForceField:
 
 def predicted_labels(model: ForceField, splits: Splits) -> list[str]:
     """The labels that the `model` has an output for, as its first training structure shows."""
+    if type(model.long_range).outputs is LongRange.outputs:  # spares a run on a GPU compiling the CPU's kernels
+        return list(ESSENTIAL_LABELS)
     outputs = model.predict(collate([splits.train[0]]))
     return [name for name in LABELS if name in outputs or name == "stress"]
 
 
-def _new_model(config: RunConfig, splits: Splits) -> tuple[ForceField, Summary]:
+def _checked_set(model: ForceField, name: str, subset: Subset, path: str, passes: Passes) -> Summary:
+    """What the set of this `name` holds, unless the model refuses one of its structures."""
+
+    def add(summary: Summary, index: int, structure: Structure) -> None:
+        model.check(structure, f"{path}, structure {subset.indices[index]} (in the {name} set)")
+        summary.add(structure)
+
+    return passes.run(f"check of {name}", subset, Summary(), add)
+
+
+def _new_model(config: RunConfig, splits: Splits, passes: Passes) -> tuple[ForceField, Summary]:
     options = config.model_config()
 
     def check(index: int, structure: Structure) -> None:
@@ -114,13 +128,13 @@ def _new_model(config: RunConfig, splits: Splits) -> tuple[ForceField, Summary]:
             check_neighbours(structure, options.cutoff)
             check_weights(structure.metadata)
 
-    survey = Survey(splits.train, options.cutoff, check)
+    survey = Survey(splits.train, options.cutoff, check, passes)
     calibration = calibrate(survey, options.charge_input, options.spin_input, splits.isolated_energies)
     options = options.fitted(calibration, splits.train)
     return assemble(options, calibration, str(config.train.dtype), config.seed), survey.summary
 
 
-def _warm_model(path: str, config: RunConfig, splits: Splits) -> ForceField:
+def _warm_model(path: str, config: RunConfig, splits: Splits, passes: Passes) -> ForceField:
     """It keeps its reference energies and scales, or it would not begin as the model that was trained."""
     trained = load(path)
     calibration = trained.calibration
@@ -131,31 +145,37 @@ def _warm_model(path: str, config: RunConfig, splits: Splits) -> ForceField:
     if any(references.get(number, energy) != energy for number, energy in splits.isolated_energies.items()):
         raise InputError(f"A warm start keeps the reference energies of {path}, but the isolated atoms here differ.")
 
-    survey = DomainSurvey(trained.config.cutoff, calibration.domain)
-    for index, structure in zip(splits.train.indices, splits.train, strict=True):
-        with located(f"{config.data.train}, structure {index}"):
+    def add(survey: DomainSurvey, index: int, structure: Structure) -> None:
+        with located(f"{config.data.train}, structure {splits.train.indices[index]}"):
             check_weights(structure.metadata)
             survey.add(structure)
+
+    survey = passes.run("domain", splits.train, DomainSurvey(trained.config.cutoff), add)
+    domain = finished_domain(survey, splits.train, passes, start=calibration.domain)
     if trained.is_local:  # only the size gate uses the range, and it is new
         sizes = sizes_of(splits.train)
         trained.calibration = replace(calibration, atom_range=(int(sizes.min()), int(sizes.max())))
-    model = continue_from(trained, config.model_config(), config.seed, splits.train, survey.domain(splits.train))
+    model = continue_from(trained, config.model_config(), config.seed, splits.train, domain)
     if config.train.freeze_backbone and model.is_local:
         raise InputError("With freeze_backbone and no long-range block, nothing is left to train.")
     return model
 
 
-def _warm_reading(trained: ForceField, config: RunConfig, splits: Splits) -> ReadOptions:
+def _warm_reading(trained: ForceField, config: RunConfig, splits: Splits, passes: Passes) -> ReadOptions:
     """A model that ignored cells goes on doing so. New data with cells may be boxed molecules or real bulk, though."""
     is_settled = config.data.ignore_cell is not None or splits.reading.ignore_cell
     if is_settled or not trained.calibration.reading.ignore_cell:
         return splits.reading
-    if any(structure.pbc.any() for _, subset in splits.sets() for structure in subset):
+    if any(passes.any(f"cells of {name}", subset, _is_periodic) for name, subset in splits.sets()):
         raise InputError(
             f"{config.train.warm_start} was trained with ignore_cell, and the new data is periodic. Say whether its "
             "cells count, with --data.ignore_cell true or false."
         )
     return replace(splits.reading, ignore_cell=True)
+
+
+def _is_periodic(structure: Structure) -> bool:
+    return bool(structure.pbc.any())
 
 
 def _require_labels(name: str, found: Summary, predicted: Collection[str], loss: LossConfig) -> None:

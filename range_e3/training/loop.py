@@ -7,10 +7,9 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch
-
 from range_e3.model.model_file import Checkpoint, save, save_checkpoint
-from range_e3.runs.signals import Interrupted, noting_signals
+from range_e3.runs.ranks import RankLost
+from range_e3.runs.signals import Interrupted
 from range_e3.training.activity import block_activity
 from range_e3.training.feed import Feed
 from range_e3.training.monitoring import Monitor
@@ -20,8 +19,6 @@ from range_e3.training.trainer import Trainer, TrainingDiverged
 from range_e3.training.validation import validate
 
 logger = logging.getLogger(__name__)
-
-LONG_SECONDS = 30  # work that is worth a checkpoint of its own
 
 
 @dataclass
@@ -58,20 +55,34 @@ class Loop:
     monitor: Monitor | None
 
     def run(self) -> None:
-        """Until the last epoch, or until the validation loss has stalled."""
-        config, progress = self.trainer.config, self.progress
+        """Until the last epoch, or until the validation loss has stalled.
+
+        A signal or a lost rank shows between two batches, where the step or the validation under way has changed
+        nothing yet. What is saved then is the state after the last whole step.
+        """
         self.saved_at = time.perf_counter()
-        with noting_signals() as self.signals:
-            while progress.epochs < config.epochs:
-                if config.patience and progress.epochs - progress.best_epoch >= config.patience:
-                    logger.info("Stopping early: no better validation loss since epoch %d.", progress.best_epoch)
-                    break
-                self.train_epoch()
-                if time.perf_counter() - self.saved_at > LONG_SECONDS:  # validation does not look at signals
-                    self.checkpoint()
-                self.validate()
-                self.checkpoint()
-                self.stop_if_asked()
+        self.saved_steps = self.trainer.steps
+        try:
+            self._run_epochs()
+        except Interrupted as stop:
+            self._save_new_steps()
+            raise Interrupted(stop.number, self.trainer.steps) from None
+        except RankLost:
+            self._save_new_steps()
+            raise
+
+    def _run_epochs(self) -> None:
+        config, progress = self.trainer.config, self.progress
+        first_epoch = progress.epochs
+        while progress.epochs < config.epochs:
+            if config.patience and progress.epochs - progress.best_epoch >= config.patience:
+                logger.info("Stopping early: no better validation loss since epoch %d.", progress.best_epoch)
+                break
+            self.train_epoch()
+            if progress.epochs == first_epoch:  # its first batch may compile kernels for longer than a signal can wait
+                self._save_new_steps()
+            self.validate()
+            self.checkpoint()
 
     def train_epoch(self) -> None:
         """The steps that this epoch still lacks."""
@@ -92,18 +103,10 @@ class Loop:
             self.monitor.bar.update()
         if time.perf_counter() - self.saved_at > 60 * self.trainer.config.checkpoint_minutes:
             self.checkpoint()
-        self.stop_if_asked()
 
-    def stop_if_asked(self) -> None:
-        """Save and raise `Interrupted` if any rank has had a signal. One may reach each rank at another step."""
-        mine = torch.tensor(max(self.signals, default=0), device=self.trainer.model.device)
-        signal_number = int(self.trainer.ranks.largest(mine))
-        if signal_number:
+    def _save_new_steps(self) -> None:
+        if self.trainer.steps > self.saved_steps:
             self.checkpoint()
-            interruption = Interrupted(signal_number, self.trainer.steps)
-            logger.info("%s", interruption)
-            self.trainer.ranks.gather(None)  # torchrun ends every rank once one has left, so wait for the leader
-            raise interruption
 
     def validate(self) -> None:
         """End the epoch: score the averaged weights, save them and log."""
@@ -146,6 +149,7 @@ class Loop:
         now = time.perf_counter()
         self.progress.seconds += now - self.saved_at
         self.saved_at = now
+        self.saved_steps = self.trainer.steps
         if self.monitor is not None:
             checkpoint = Checkpoint(self.trainer.model, self.trainer.state(), asdict(self.progress))
             save_checkpoint(checkpoint, self.folder.checkpoint)

@@ -1,10 +1,11 @@
 """A whole run: begin it or take it up again, train, and score the best model."""
 
+import hashlib
 import json
 import logging
 import statistics
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -12,23 +13,30 @@ from typing import Any
 import torch
 
 from data_lmdb import DataSource, InputError
+from data_lmdb.labels import ESSENTIAL_LABELS
 from data_lmdb.loading.opening import listed
+from data_lmdb.store.shard import file_sha256
 from range_e3.evaluation import measure
 from range_e3.model.force_field import ForceField
-from range_e3.model.model_file import Checkpoint, load, load_checkpoint
+from range_e3.model.model_file import Checkpoint, load, load_checkpoint, model_path
 from range_e3.options import UnusedOptionWarning
 from range_e3.runs.files import write_json
 from range_e3.runs.ranks import Ranks, join_ranks
+from range_e3.runs.signals import Interrupted
 from range_e3.training.config import RunConfig
 from range_e3.training.feed import Feed
 from range_e3.training.first_model import first_model, predicted_labels, with_inherited_settings
 from range_e3.training.loop import Loop, Progress
 from range_e3.training.monitoring import Monitor, plot_learning_curve, require_tensorboard
+from range_e3.training.overlap import refuse_training_data_as_test
+from range_e3.training.passes import Passes
 from range_e3.training.run_folder import RunFolder
-from range_e3.training.splits import Splits, load_splits, refuse_training_data_as_test, saved_splits
+from range_e3.training.splits import Splits, load_splits, saved_splits
 from range_e3.training.trainer import Trainer, TrainingDiverged
 
 logger = logging.getLogger(__name__)
+
+SURVEY_VERSION = 1  # raise it when a tally changes, so that a stored survey is made again
 
 
 def train(
@@ -75,22 +83,31 @@ def run_training(config: RunConfig, in_memory: Mapping[str, DataSource] | None =
         status = ranks.on_leader(folder.status)
         ranks.on_leader(lambda: folder.check(config))
         saved_sets = ranks.on_leader(folder.sets_of_version_1)
-        splits = load_splits(config.data, in_memory) if saved_sets is None else saved_splits(config.data, saved_sets)
-        checkpoint = _resume(folder, config, splits) if status.has_checkpoint else _begin(config, splits)
-        progress = Progress(**checkpoint.values)
-        if status.is_finished:
-            logger.info("%s is finished already.", folder.path)
-            return json.loads(folder.summary.read_text(encoding="utf-8"))
+        if saved_sets is None:
+            splits = load_splits(config.data, in_memory, ranks)
+        else:
+            splits = saved_splits(config.data, saved_sets)
 
-        def take_folder() -> None:
+        def claim_folder() -> None:
             stack.enter_context(folder.claim())
             if folder.status() != status:
                 raise InputError(f"Another process has trained in {folder.path} meanwhile. Run the command again.")
-            if not status.has_checkpoint:
-                folder.start(config, splits)
-            folder.rewind(progress.epochs)
 
-        ranks.on_leader(take_folder)
+        # Up to here a signal simply ends the process, since there is nothing to save.
+        if status.has_checkpoint:
+            checkpoint = _resume(folder, config, splits)
+            if status.is_finished:
+                logger.info("%s is finished already.", folder.path)
+                return json.loads(folder.summary.read_text(encoding="utf-8"))
+            ranks.on_leader(claim_folder)
+            ranks = stack.enter_context(ranks.heeding_signals())
+        else:
+            fingerprint = splits.fingerprint(ESSENTIAL_LABELS)
+            ranks = stack.enter_context(ranks.heeding_signals())
+            checkpoint = _begin(folder, config, splits, fingerprint, ranks, claim_folder)
+        progress = Progress(**checkpoint.values)
+        ranks.on_leader(lambda: folder.rewind(progress.epochs))
+
         feed = Feed(splits.train, config, ranks)
         model = checkpoint.model.to(device)
         loss = config.loss_config().build(model)
@@ -115,10 +132,42 @@ def _check_options(config: RunConfig, speak: bool) -> None:
             warnings.warn(message, UnusedOptionWarning, stacklevel=1)
 
 
-def _begin(config: RunConfig, splits: Splits) -> Checkpoint:
-    refuse_training_data_as_test(config.data, splits)
-    model = first_model(config, splits)
-    return Checkpoint(model, tensors={}, values={"data": splits.fingerprint(predicted_labels(model, splits))})
+def _begin(
+    folder: RunFolder,
+    config: RunConfig,
+    splits: Splits,
+    fingerprint: str,
+    ranks: Ranks,
+    claim_folder: Callable[[], None],
+) -> Checkpoint:
+    """The first model. Data that is refused leaves no folder. The `fingerprint` covers the essential labels."""
+    passes = Passes(ranks, ranks.on_leader(lambda: folder.read_survey(_survey_key(config, fingerprint))))
+    if passes.record.finished or passes.record.stopped:
+        logger.info("Using the survey in %s.", folder.survey)
+
+    def save_survey() -> None:
+        claim_folder()
+        folder.write_survey(passes.record)
+
+    try:
+        refuse_training_data_as_test(config.data, splits, passes)
+        model = first_model(config, splits, passes)
+    except Interrupted:
+        ranks.on_leader(save_survey)
+        raise
+    ranks.on_leader(save_survey)
+    ranks.on_leader(lambda: folder.start(config, splits))
+    labels = predicted_labels(model, splits)
+    if not set(labels) <= set(ESSENTIAL_LABELS):
+        fingerprint = splits.fingerprint(labels)
+    return Checkpoint(model, tensors={}, values={"data": fingerprint})
+
+
+def _survey_key(config: RunConfig, fingerprint: str) -> str:
+    """The options of the optimisation are left out, so a run that has diverged may start again with others."""
+    options = {name: value for name, value in config.identity().items() if name.startswith(("data.", "model."))}
+    warm_start = config.train.warm_start and file_sha256(model_path(config.train.warm_start))
+    return hashlib.sha256(json.dumps([SURVEY_VERSION, fingerprint, options, warm_start]).encode()).hexdigest()
 
 
 def _resume(folder: RunFolder, config: RunConfig, splits: Splits) -> Checkpoint:

@@ -1,13 +1,16 @@
 """Open the files of a run, all read alike."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from data_lmdb import DataSource, InputError, ReadOptions, Structure, open_data, reading_of, sizes_of
 from data_lmdb.species import symbol_of
+from data_lmdb.splits.marks import find_marks, sets_of_marks
 from range_e3.model.reading import chosen_options, has_keys_and_units, open_as_trained
+from range_e3.runs.ranks import ALONE, Ranks
 from range_e3.training.config import DataConfig
 
 ONLY_THE_ENERGY = {"forces_key": "none", "stress_key": "none", "label_keys": {}, "label_units": {}}
@@ -17,12 +20,17 @@ class RunData:
     """The paths of a `config`. One that is a key of `in_memory` stands for those structures.
 
     `reading` is how the training data was read, by `prepare` or here. The other files follow it, as they will later
-    for the trained model, unless `follow_training_data` is false.
+    for the trained model, unless `follow_training_data` is false. Each of the `ranks` searches its share of the data.
     """
 
     def __init__(
-        self, config: DataConfig, in_memory: Mapping[str, DataSource] | None = None, follow_training_data: bool = True
+        self,
+        config: DataConfig,
+        in_memory: Mapping[str, DataSource] | None = None,
+        follow_training_data: bool = True,
+        ranks: Ranks = ALONE,
     ) -> None:
+        self.ranks = ranks
         self.config = config
         self.in_memory = in_memory or {}
         self.train = open_data(self._source(config.train), ReadOptions(**self._given_for(config.train)))
@@ -35,10 +43,14 @@ class RunData:
         source, given = self._source(path), self._given_for(path)
         return open_as_trained(self.reading, source, given) if self.follows else open_data(source, ReadOptions(**given))
 
+    def marked_sets(self, data: Sequence[Structure], path: str) -> dict[str, np.ndarray]:
+        """The indices that the `data` from this `path` marks train, valid and test."""
+        parts = self.ranks.on_each(lambda: find_marks(data, self.ranks.share(len(data))))
+        return sets_of_marks(parts, path)
+
     def isolated_atoms(self) -> tuple[list[int], dict[int, float]]:
         """The indices of those in the training data, and all of their energies by atomic number."""
-        single_atoms = np.flatnonzero(sizes_of(self.train) == 1).tolist()
-        indices = [index for index in single_atoms if _is_marked_as_isolated(self.train[index])]
+        indices = list(chain.from_iterable(self.ranks.on_each(self._isolated_in_share)))
         energies = _energies([self.train[index] for index in indices], self.config.train)
         path = self.config.isolated_atoms
         if path:
@@ -49,6 +61,11 @@ class RunData:
                 given.setdefault("length_unit", self.reading.length_unit)  # no length of a single atom matters
             energies |= _energies(open_as_trained(self.reading, source, given), path)
         return indices, energies
+
+    def _isolated_in_share(self) -> list[int]:
+        single_atoms = np.flatnonzero(sizes_of(self.train) == 1)
+        mine = single_atoms[self.ranks.share(len(single_atoms))].tolist()
+        return [index for index in mine if _is_marked_as_isolated(self.train[index])]
 
     def _source(self, path: str) -> DataSource:
         return self.in_memory.get(path, path)

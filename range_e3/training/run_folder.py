@@ -2,12 +2,14 @@
 
 import io
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
+from pydantic import TypeAdapter, ValidationError
 
 from data_lmdb import InputError
 from data_lmdb.splits.marks import SETS
@@ -17,6 +19,7 @@ from range_e3.options import without_none
 from range_e3.runs.files import write_whole
 from range_e3.runs.folder import ResumableFolder, cut_back
 from range_e3.training.config import RunConfig, identity_of
+from range_e3.training.passes import Record
 from range_e3.training.splits import Splits
 
 
@@ -35,13 +38,14 @@ class RunStatus(NamedTuple):
 class RunFolder(ResumableFolder):
     """The folder at `path`. docs/training.md lists its files."""
 
-    starting_files = ("config.yaml", "*_indices.npy", "last.safetensors", "tensorboard")
+    starting_files = ("config.yaml", "survey.json", "*_indices.npy", "last.safetensors", "tensorboard")
 
     def __init__(self, path: str | Path) -> None:
         super().__init__(path, log="metrics.jsonl")
         self.best = self.path / BEST_MODEL
         self.last = self.path / "last.safetensors"
         self.config = self.path / "config.yaml"
+        self.survey = self.path / "survey.json"
 
     def status(self) -> RunStatus:
         """As it is now."""
@@ -83,6 +87,18 @@ class RunFolder(ResumableFolder):
         if not paths["train"].exists():
             return None
         return {name: np.load(path) if path.exists() else np.zeros(0, dtype=int) for name, path in paths.items()}
+
+    def read_survey(self, key: str) -> Record:
+        """What an earlier start with the same `key` has surveyed, or an empty record."""
+        with suppress(FileNotFoundError, ValidationError):  # a damaged file only costs the time to survey again
+            record = TypeAdapter(Record).validate_json(self.survey.read_bytes())
+            if record.key == key:
+                return record
+        return Record(key)
+
+    def write_survey(self, record: Record) -> None:
+        """For a later start, if the run ends before its first checkpoint."""
+        write_whole(self.survey, json.dumps(vars(record)).encode())
 
     def start(self, config: RunConfig, splits: Splits) -> None:
         """Write the options and the indices of each set."""

@@ -1,6 +1,5 @@
 """The training, validation and test sets of a run."""
 
-import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -16,16 +15,14 @@ from data_lmdb import (
     Subset,
     fingerprint,
     load_indices,
-    marked_sets,
     random_split,
     select,
     split_by,
 )
 from data_lmdb.splits.marks import SETS
+from range_e3.runs.ranks import ALONE, Ranks
 from range_e3.training.config import DataConfig
 from range_e3.training.run_data import RunData
-
-logger = logging.getLogger(__name__)
 
 HELD_OUT = ("test", "valid")  # in the order in which they are taken
 Marks = Mapping[str, np.ndarray]
@@ -51,12 +48,12 @@ class Splits(NamedTuple):
         return " ".join([*(fingerprint(data, labels) for _, data in self.sets()), isolated])
 
 
-def load_splits(config: DataConfig, in_memory: Mapping[str, DataSource] | None = None) -> Splits:
-    """As docs/training.md describes under "Splits". A path that is a key of `in_memory` stands for those structures."""
-    files = RunData(config, in_memory)
+def load_splits(config: DataConfig, in_memory: Mapping[str, DataSource] | None = None, ranks: Ranks = ALONE) -> Splits:
+    """As docs/training.md describes under "Splits". The arguments are those of `RunData`."""
+    files = RunData(config, in_memory, ranks=ranks)
     source = files.train
     isolated_indices, isolated_energies = files.isolated_atoms()
-    marks = marked_sets(source, config.train)
+    marks = files.marked_sets(source, config.train)
     if config.split_by:  # the user asks for another validation set
         marks["valid"] = marks["valid"][:0]
 
@@ -99,29 +96,6 @@ def saved_splits(config: DataConfig, indices: Mapping[str, np.ndarray]) -> Split
     return Splits(train, valid, test, files.isolated_atoms()[1], files.reading)
 
 
-def refuse_training_data_as_test(config: DataConfig, splits: Splits) -> None:
-    """Content counts, so a copy or the shards of the training file are found too. A few shared structures only warn."""
-    geometries = {name: list(map(_geometry, getattr(splits, name))) for name in HELD_OUT if getattr(config, name)}
-    if not geometries:
-        return
-    trained = set().union(*geometries.values()).intersection(map(_geometry, splits.train))
-    for name, held_out in geometries.items():
-        shared = len([geometry for geometry in held_out if geometry in trained])
-        finding = f"{shared} of the {len(held_out)} structures of data.{name} are in the training set"
-        if name == "test" and shared > min(len(held_out), len(splits.train)) / 2:
-            raise InputError(
-                f"{finding}, so their errors would be no test. Give other structures, or take them out of the "
-                "training data with data.test_where."
-            )
-        if shared:
-            logger.warning("%s, so its errors are not those of held-out structures.", finding)
-
-
-def _geometry(structure: Structure) -> int:
-    parts = (structure.numbers, structure.positions, structure.cell)
-    return hash((*(part.tobytes() for part in parts), structure.charge, structure.spin))
-
-
 def _has_a_path_of_its_own(name: str, config: DataConfig, marks: Marks) -> bool:
     """The training path named again is no path of its own, if anything says which part of it is meant."""
     path = getattr(config, name)
@@ -136,7 +110,7 @@ def _from_its_own_path(name: str, config: DataConfig, files: RunData) -> Subset:
     """What the options pick there, or else what is marked for this set, or else everything."""
     path = getattr(config, name)
     data = files.open(path)
-    marks, everything = marked_sets(data, path), np.arange(len(data))
+    marks, everything = files.marked_sets(data, path), np.arange(len(data))
     chosen = _picked_by_options(name, config, data, everything, marks)
     if chosen is None:
         chosen = marks[name] if len(marks[name]) else everything

@@ -1,46 +1,80 @@
 """One pass over the training data, in memory that does not grow with it, gives a model's `Calibration`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from math import inf
-from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from data_lmdb import InputError, Structure, Summary, collate, find_pairs
 from data_lmdb.errors import located
 from data_lmdb.species import number_of
-from range_e3.long_range.domain import DomainSurvey
+from range_e3.long_range.domain import Domain, DomainSurvey
 from range_e3.model.calibration import Calibration
 from range_e3.physics.priors import PriorFit
+from range_e3.training.energy_fit import EnergyFit
+from range_e3.training.passes import Passes
 
 NEIGHBOUR_SAMPLE = 200  # structures; the mean only sets a scale
-ROWS_BEFORE_QR = 4096
-# The columns of a row of the energy fit. Atomic number z is counted in column FIRST_COUNT + z.
-STATES, ENERGY, FIRST_COUNT = slice(0, 3), 3, 4
+
+Check = Callable[[int, Structure], None]
+"""It may refuse the structure at an index, before that counts."""
+
+
+@dataclass
+class _Findings:
+    """Of some of the training structures."""
+
+    domain: DomainSurvey
+    summary: Summary = field(default_factory=Summary)
+    energies: EnergyFit = field(default_factory=EnergyFit)
+    priors: PriorFit = field(default_factory=PriorFit)
+
+    def add(self, index: int, structure: Structure) -> None:
+        with located(f"Structure {index} of the training set"):
+            self.priors.add(index, structure)
+            self.domain.add(structure)
+        self.summary.add(structure)
+        if structure.weight_of("energy") > 0:
+            self.energies.add(structure)
+
+    def merge(self, other: "_Findings") -> None:
+        self.domain.merge(other.domain)
+        self.summary.merge(other.summary)
+        self.energies.merge(other.energies)
+        self.priors.merge(other.priors)
 
 
 class Survey:
-    """What is known of `data` after one pass. `check(index, structure)` may refuse a structure before it counts."""
+    """What is known of the training `data` for a model with this `cutoff` (Å).
+
+    The `passes` may be shared among ranks, or have been made before. By default this process makes them alone.
+    """
 
     def __init__(
-        self, data: Sequence[Structure], cutoff: float, check: Callable[[int, Structure], None] | None = None
+        self, data: Sequence[Structure], cutoff: float, check: Check | None = None, passes: Passes | None = None
     ) -> None:
-        self.data = data
-        self.cutoff = cutoff
-        self.summary = Summary()
-        self.energies = _EnergyFit()
-        self.priors = PriorFit()
-        self.domain = DomainSurvey(cutoff)
-        for index, structure in enumerate(tqdm(data, desc="Surveying", leave=False, disable=None, delay=2)):
+        def add(findings: _Findings, index: int, structure: Structure) -> None:
             if check is not None:
                 check(index, structure)
-            self.summary.add(structure)
-            with located(f"Structure {index} of the training set"):
-                self.priors.add(index, structure)
-                self.domain.add(structure)
-            if structure.weight_of("energy") > 0:
-                self.energies.add(structure)
+            findings.add(index, structure)
+
+        passes = passes or Passes()
+        findings = passes.run("survey", data, _Findings(DomainSurvey(cutoff)), add)
+        self.data = data
+        self.cutoff = cutoff
+        self.summary = findings.summary
+        self.energies = findings.energies
+        self.priors = findings.priors
+        self.domain = finished_domain(findings.domain, data, passes)
+
+
+def finished_domain(
+    survey: DomainSurvey, data: Sequence[Structure], passes: Passes, start: Domain | None = None
+) -> Domain:
+    """Of the `data` that a `survey` has seen, and of the domain at the `start`. It may add to the `passes`."""
+    return survey.domain(partial(passes.any, "endless fragments", data), start)
 
 
 def calibrate(
@@ -75,7 +109,7 @@ def calibrate(
         charge_range=tuple(summary.charge_range),
         spin_range=tuple(summary.spin_range),
         priors=survey.priors.solve(survey.data, elements, survey.cutoff),
-        domain=survey.domain.domain(survey.data),
+        domain=survey.domain,
     )
 
 
@@ -95,54 +129,3 @@ def _mean_neighbours(data: Sequence[Structure], cutoff: float) -> float:
     pairs = sum(len(find_pairs(collate([structure]), cutoff, reach=inf)) for structure in sample)
     atoms = sum(len(structure.numbers) for structure in sample)
     return max(1.0, 2 * pairs / atoms)
-
-
-class _FittedEnergies(NamedTuple):
-    elements: np.ndarray  # [elements] eV, beyond the energies that were known
-    states: np.ndarray  # [3] eV
-    residual: float  # RMS of what is left, eV/atom
-
-
-class _EnergyFit:
-    """Least squares of E / N = (Σ_z n_z e_z + a q + b q² + c (multiplicity - 1)) / N.
-
-    The rows are compressed by QR as they come. Normal equations would cost total energies half of their digits.
-    """
-
-    def __init__(self) -> None:
-        self.rows: list[np.ndarray] = [np.zeros(FIRST_COUNT)]
-        self.structures = 0
-
-    def add(self, structure: Structure) -> None:
-        states = [structure.charge, structure.charge**2, structure.spin - 1]
-        row = np.concatenate([np.array([*states, structure.energy]), np.bincount(structure.numbers)])
-        self.rows.append(row / len(structure.numbers))
-        self.structures += 1
-        if len(self.rows) >= ROWS_BEFORE_QR:
-            self.rows = list(np.linalg.qr(self._matrix(), mode="r"))
-
-    def solve(self, elements: Sequence[int], known: np.ndarray, states_used: Sequence[bool]) -> _FittedEnergies:
-        """The solution of minimum norm, with the states taking only what composition cannot explain."""
-        rows = self._matrix(least_columns=FIRST_COUNT + max(elements) + 1)
-        counts = rows[:, FIRST_COUNT:][:, elements]
-        states = np.where(states_used, rows[:, STATES], 0.0)
-        energies = rows[:, ENERGY] - counts @ known
-        inverse = np.linalg.pinv(counts, rcond=1e-10)
-
-        def unexplained(columns: np.ndarray) -> np.ndarray:
-            return columns - counts @ (inverse @ columns)
-
-        free_states = unexplained(states)
-        is_rounding = np.linalg.norm(free_states, axis=0) <= 1e-8 * np.linalg.norm(states, axis=0)
-        free_states[:, is_rounding] = 0
-        state_energies = np.linalg.pinv(free_states, rcond=1e-8) @ unexplained(energies)
-
-        energies = energies - states @ state_energies
-        residual = np.linalg.norm(unexplained(energies)) / max(self.structures, 1) ** 0.5
-        return _FittedEnergies(inverse @ energies, state_energies, float(residual))
-
-    def _matrix(self, least_columns: int = 0) -> np.ndarray:
-        matrix = np.zeros((len(self.rows), max(least_columns, *map(len, self.rows))))
-        for padded, row in zip(matrix, self.rows, strict=True):
-            padded[: len(row)] = row
-        return matrix

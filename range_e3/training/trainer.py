@@ -80,7 +80,7 @@ class Trainer:
 
         sum_of_means = counts.new_zeros(())
         gradient = self.weights[0].new_zeros(sum(weight.numel() for weight in self.weights))
-        for batch in batches:
+        for batch in self.ranks.interruptible(batches):
             share, share_gradient = self._replayed_share(batch, counts)
             gradient += share_gradient
             sum_of_means += share

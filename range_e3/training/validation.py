@@ -27,5 +27,5 @@ def validate(
         errors.add(outputs, batch)
         totals += loss.totals(outputs, batch)
         counts += loss.counts(batch)
-    totals, counts = ranks.sum(torch.stack([totals, counts]).to(model.device))
+    totals, counts = ranks.sum(torch.stack([totals, counts]))
     return loss.of_data(loss.sum_of_means(totals, counts)).item(), merged_over(ranks, errors)

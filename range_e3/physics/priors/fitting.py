@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from scipy.special import logsumexp, softmax
 from torch import Tensor
 
 from data_lmdb import Batch, InputError, Structure, collate, find_pairs
+from data_lmdb.errors import located
 from data_lmdb.species import is_bead, symbol_of
 from data_lmdb.topology import Topology
 from range_e3.physics.priors.coordinates import angle_cosines, bond_lengths, dihedral_waves, unbonded
@@ -44,16 +46,17 @@ Types = tuple[int, ...]
 class _Occurrences(NamedTuple):
     """Of one molecule in the training data."""
 
+    numbers: Types
     topology_key: tuple[str, ...]
     indices: list[int]
 
 
+@dataclass
 class PriorFit:
     """Sees every training structure in `add`, and then measures a sample of each molecule in `solve`."""
 
-    def __init__(self) -> None:
-        self.molecules: dict[Types, _Occurrences] = {}
-        self.has_elements = False
+    molecules: dict[str, _Occurrences] = field(default_factory=dict)  # by their numbers as text, which JSON can hold
+    has_elements: bool = False
 
     def add(self, index: int, structure: Structure) -> None:
         """Note the molecule of `structure`, which stands at `index` in the training data."""
@@ -61,15 +64,16 @@ class PriorFit:
         if not beads.all():
             self.has_elements = True
         if beads.any():
-            key = Topology.key(structure.metadata)
-            known = self.molecules.setdefault(tuple(structure.numbers.tolist()), _Occurrences(key, indices=[]))
-            if key != known.topology_key:
-                raise InputError(
-                    "an earlier structure has the same bead types, but other bonds, masses or temperature."
-                )
-            known.indices.append(index)
-        if self.molecules and self.has_elements:
-            raise InputError("the training data mixes beads and elements. Train a model for each.")
+            self._note(_Occurrences(tuple(structure.numbers.tolist()), Topology.key(structure.metadata), [index]))
+        self._refuse_a_mixture()
+
+    def merge(self, other: "PriorFit") -> None:
+        """Note the molecules that an `other` fit has seen, further on in the training data."""
+        self.has_elements = self.has_elements or other.has_elements
+        for found in other.molecules.values():
+            with located(f"Structure {found.indices[0]} of the training set"):
+                self._note(found)
+        self._refuse_a_mixture()
 
     def solve(
         self,
@@ -81,19 +85,30 @@ class PriorFit:
         if not self.molecules:
             return None
         topologies = {
-            numbers: Topology.from_key(found.topology_key, len(numbers)) for numbers, found in self.molecules.items()
+            found.numbers: Topology.from_key(found.topology_key, len(found.numbers))
+            for found in self.molecules.values()
         }
         thermal_energy = kB * _common_temperature(topologies.values())
 
         measured = _Measurements(cutoff)
-        for numbers, found in self.molecules.items():
+        for found in self.molecules.values():
             stride = ceil(len(found.indices) / SAMPLE)
             sample = [data[index] for index in found.indices[::stride]]
-            measured.add(sample, topologies[numbers].bonds)
+            measured.add(sample, topologies[found.numbers].bonds)
 
         constants = measured.bonded_constants(thermal_energy)
         molecules = [_fitted_molecule(numbers, topology, constants) for numbers, topology in topologies.items()]
         return Priors(molecules=molecules, diameters=measured.diameters(elements), thermal_energy=thermal_energy)
+
+    def _note(self, found: _Occurrences) -> None:
+        known = self.molecules.setdefault(str(found.numbers), found._replace(indices=[]))
+        if found.topology_key != known.topology_key:
+            raise InputError("an earlier structure has the same bead types, but other bonds, masses or temperature.")
+        known.indices.extend(found.indices)
+
+    def _refuse_a_mixture(self) -> None:
+        if self.molecules and self.has_elements:
+            raise InputError("the training data mixes beads and elements. Train a model for each.")
 
 
 class _Measurements:

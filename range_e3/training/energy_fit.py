@@ -1,0 +1,71 @@
+"""The energies of the elements, of charge and of spin that explain the training energies best."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from data_lmdb import Structure
+
+ROWS_BEFORE_QR = 4096
+# The columns of a row. Atomic number z is counted in column FIRST_COUNT + z.
+STATES, ENERGY, FIRST_COUNT = slice(0, 3), 3, 4
+
+
+class FittedEnergies(NamedTuple):
+    """The solution."""
+
+    elements: np.ndarray  # [elements] eV, beyond the energies that were known
+    states: np.ndarray  # [3] eV
+    residual: float  # RMS of what is left, eV/atom
+
+
+@dataclass
+class EnergyFit:
+    """Least squares of E / N = (Σ_z n_z e_z + a q + b q² + c (multiplicity - 1)) / N.
+
+    The rows are compressed by QR as they come. Normal equations would cost total energies half of their digits.
+    """
+
+    rows: list[list[float]] = field(default_factory=lambda: [[0.0] * FIRST_COUNT])
+    structures: int = 0
+
+    def add(self, structure: Structure) -> None:
+        """One that has an energy."""
+        states = [structure.charge, structure.charge**2, structure.spin - 1]
+        row = np.concatenate([np.array([*states, structure.energy]), np.bincount(structure.numbers)])
+        self.merge(EnergyFit(rows=[(row / len(structure.numbers)).tolist()], structures=1))
+
+    def merge(self, other: "EnergyFit") -> None:
+        """Add the structures that an `other` fit has seen."""
+        self.rows += other.rows
+        self.structures += other.structures
+        if len(self.rows) >= ROWS_BEFORE_QR:
+            self.rows = np.linalg.qr(self._matrix(), mode="r").tolist()
+
+    def solve(self, elements: Sequence[int], known: np.ndarray, states_used: Sequence[bool]) -> FittedEnergies:
+        """The solution of minimum norm, with the states taking only what composition cannot explain."""
+        rows = self._matrix(least_columns=FIRST_COUNT + max(elements) + 1)
+        counts = rows[:, FIRST_COUNT:][:, elements]
+        states = np.where(states_used, rows[:, STATES], 0.0)
+        energies = rows[:, ENERGY] - counts @ known
+        inverse = np.linalg.pinv(counts, rcond=1e-10)
+
+        def unexplained(columns: np.ndarray) -> np.ndarray:
+            return columns - counts @ (inverse @ columns)
+
+        free_states = unexplained(states)
+        is_rounding = np.linalg.norm(free_states, axis=0) <= 1e-8 * np.linalg.norm(states, axis=0)
+        free_states[:, is_rounding] = 0
+        state_energies = np.linalg.pinv(free_states, rcond=1e-8) @ unexplained(energies)
+
+        energies = energies - states @ state_energies
+        residual = np.linalg.norm(unexplained(energies)) / max(self.structures, 1) ** 0.5
+        return FittedEnergies(inverse @ energies, state_energies, float(residual))
+
+    def _matrix(self, least_columns: int = 0) -> np.ndarray:
+        matrix = np.zeros((len(self.rows), max(least_columns, *map(len, self.rows))))
+        for padded, row in zip(matrix, self.rows, strict=True):
+            padded[: len(row)] = row
+        return matrix
