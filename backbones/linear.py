@@ -31,7 +31,7 @@ class Linear(Fusable):
 
 
 def apply_linears(linears: Sequence[Any], values: Sequence[Tensor]) -> Sequence[Any]:
-    """Each `Linear` on its own values, in one call. None in place of a `Linear` gives None."""
+    """Each `Linear` or `HeadLinear` on its own values, in one call. None in place of one gives None."""
     present = [linear for linear in linears if linear is not None]
     inputs = [value for linear, value in zip(linears, values, strict=True) if linear is not None]
     results = iter(_apply_with(present, [linear.weight for linear in present], inputs))
@@ -55,7 +55,7 @@ class Affine(Linear):
         return super().forward(values).add_(self.bias, alpha=self.gain)
 
 
-class HeadLinear(nn.Module):
+class HeadLinear(Fusable):
     """y_h = x_h W_h / √width, where each of the `heads` has a slice of width = `channels` / `heads`."""
 
     def __init__(self, heads: int, channels: int) -> None:
@@ -65,10 +65,7 @@ class HeadLinear(nn.Module):
         self.scale = width**-0.5
 
     def forward(self, values: Tensor) -> Tensor:  # [..., channels]
-        weight = self.weight * self.scale
-        heads, width, _ = weight.shape
-        by_head = values.reshape(-1, heads, width).transpose(0, 1)
-        return torch.bmm(by_head, weight).transpose(0, 1).reshape(values.shape)
+        return matmul_each([values], [self.weight], [self.scale], self.fused)[0]
 
 
 class IrrepsLinear(nn.Module):

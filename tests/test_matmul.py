@@ -53,11 +53,12 @@ def test_results_and_two_derivatives_match_torch(threads, rows, inputs, outputs)
 
 def test_a_gradient_that_was_not_asked_for_is_not_computed(monkeypatch):
     values, weight, counts = torch.ones(4, 3, requires_grad=True), torch.ones(3, 2, requires_grad=True), []
-    (result,), launch = matmul_each([values * 1], [weight], [1.0]), matmul.launch
+    launch = matmul.launch
     monkeypatch.setattr(matmul, "launch", lambda terms, *more: counts.append(len(terms)) or launch(terms, *more))
+    (result,) = matmul_each([values * 1], [weight], [1.0])
     for asked in ([values], [weight], [values, weight]):
         torch.autograd.grad(result.sum(), asked, create_graph=True)
-    assert counts == [1, 1, 2]
+    assert counts == [1, 1, 1, 2]  # the first is the forward pass
 
 
 def test_mismatched_shapes_get_torchs_error():

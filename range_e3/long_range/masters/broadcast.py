@@ -69,8 +69,8 @@ class Broadcast(nn.Module):
         self.heads = heads
         # With one choice, its weight is 1 and scores would be parameters without a gradient.
         self.query = Linear(channels + encoding_width, width) if choices > 1 else None  # Q and E
-        if self.query is not None:
-            self.key = HeadLinear(heads, width)  # K
+        self.key = HeadLinear(heads, width) if choices > 1 else None  # K
+        if choices > 1:
             self.scores = Scores(options, options.self_loop)
             self.softmax = Kernel(SoftmaxFormula(choices, bool(options.bounded_scores)), heads)
         # own_key is the paper's Q + K_self, which only ever act as a sum.
@@ -95,13 +95,13 @@ class Broadcast(nn.Module):
         queries, own_keys, factor, own_values = apply_linears(
             [self.query, self.own_key, self.factor, self.own_value], [encoded, scalars, encoding, scalars]
         )
+        keys, values = apply_linears([self.key, self.value], [masters, masters])
         if queries is None:
             beta = scalars.new_ones(len(scalars), 1, self.heads)
         else:
-            scores = self.scores(atoms=queries, masters=self.key(masters), own=own_keys, fragment=fragment)
+            scores = self.scores(atoms=queries, masters=keys, own=own_keys, fragment=fragment)
             beta = self.softmax(scores=scores)["beta"]
 
-        values = self.value(masters)
         if gate is not None:
             values = values * gate
         mixed = self.mix(beta=beta, values=values, factor=factor, own=own_values, fragment=fragment)

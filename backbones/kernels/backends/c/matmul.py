@@ -6,38 +6,18 @@ torch's MKL leaves AVX-512 unused on those, and oneDNN compiles anew for each nu
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from backbones.kernels.backends.c.compiler import find_compiler, load_library, shipped_source
 from backbones.kernels.backends.compiled import Shapes
+from backbones.kernels.backends.terms import Term, tensors_for
 from backbones.kernels.tape import run_compiled
 
 SMALLEST = 200_000  # multiplications for each thread; below this, torch's lighter call wins
 _MATMUL = struct.Struct("9qd")  # the struct of that name in matmul.c
-
-
-class Factor(NamedTuple):
-    """An input as a matrix: its last axis is the columns, and the others are the rows."""
-
-    slot: int
-    transposed: bool = False
-
-    @property
-    def T(self) -> "Factor":
-        """The transpose."""
-        return Factor(self.slot, not self.transposed)
-
-
-class Term(NamedTuple):
-    """outputs[output] += scale · left @ right."""
-
-    output: int
-    left: Factor
-    right: Factor
-    scale: float
 
 
 @cache
@@ -63,14 +43,7 @@ def pays(values: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:
 
 def launch(terms: Sequence[Term], inputs: Sequence[Any], output_shapes: Shapes) -> tuple[Tensor | None, ...]:
     """One tensor for each of `output_shapes`; None where no term adds to it."""
-    reads: list[Any] = [None] * len(inputs)
-    outputs: list[Any] = [None] * len(output_shapes)
-    for output, left, right, _ in terms:
-        for slot in (left.slot, right.slot):
-            if reads[slot] is None:
-                reads[slot] = inputs[slot].contiguous()
-        if outputs[output] is None:
-            outputs[output] = reads[left.slot].new_empty(output_shapes[output])
+    reads, outputs = tensors_for(terms, inputs, output_shapes)
     run_compiled(partial(_bind, terms), reads, outputs)
     return tuple(outputs)
 
@@ -78,12 +51,9 @@ def launch(terms: Sequence[Term], inputs: Sequence[Any], output_shapes: Shapes) 
 def _bind(terms: Sequence[Term], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Callable[[], None]:
     packed, multiplications = b"", 0
     started: set[int] = set()  # the first term of an output overwrites it, and the others add
-    for output, left, right, scale in terms:
-        shape = inputs[left.slot].shape
-        rows, depth = shape[:-1].numel(), shape[-1]
-        if left.transposed:
-            rows, depth = depth, rows
-        columns = outputs[output].shape[-1]
+    for term in terms:
+        output, left, right, scale, _ = term
+        rows, columns, depth = term.sizes(inputs, outputs)
         pointers = outputs[output].data_ptr(), inputs[left.slot].data_ptr(), inputs[right.slot].data_ptr()
         flags = left.transposed, right.transposed, output in started
         packed += _MATMUL.pack(*pointers, rows, columns, depth, *flags, scale)
