@@ -14,6 +14,7 @@ from backbones.base import SCALAR, Backbone, Edges, Features, LayerOutput, natur
 from backbones.kernels import Kernel, Rows
 from backbones.layers.embedding import Context, Embedding
 from backbones.layers.geometry import CosineGeometry
+from backbones.layers.norm import LayerNorm
 from backbones.layers.pairs import BOTH_WAYS, PairInputs
 from backbones.linear import Affine, HeadLinear, two_layers
 from backbones.options import BasisSize, Channels, Degree, Heads, Layers, OptionError, Options
@@ -136,7 +137,7 @@ class So3kratesLayer(nn.Module):
         super().__init__()
         channels, heads, degree = options.channels, options.backbone_heads, options.edge_degree
         self.irreps, self.first, self.last = natural_irreps(degree)[1:], first, last
-        self.norm = nn.LayerNorm(channels)
+        self.norm = LayerNorm(channels)
         self.feature_branch = Attention(options, heads=heads, gain=mean_neighbours**-0.5, first=first)
         self.geometry_branch = Attention(options, heads=degree, gain=(4 * pi / mean_neighbours) ** 0.5, first=first)
         self.value = HeadLinear(heads, channels)

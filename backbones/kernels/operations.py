@@ -65,6 +65,17 @@ class Operation(Enum):
         triton="tl.cos({0})",
         cost=100,
     )
+    ASINH = Definition(
+        torch=torch.asinh,
+        slope=_of_x_and_y(lambda x, y: (x * x + 1).apply(Operation.RSQRT)),
+        c="vec_asinh({0})",
+        triton=(  # near zero the logarithm loses digits, and the series needs few terms
+            "tl.where(tl.abs({0}) < 0.01,"
+            " {0} * (1 - {0} * {0} / 6 * (1 - {0} * {0} * 9 / 20 * (1 - {0} * {0} * 25 / 42))),"
+            " tl.where({0} < 0, -1, 1) * tl.log(tl.abs({0}) + tl.sqrt({0} * {0} + 1)))"
+        ),
+        cost=100,
+    )
     RSQRT = Definition(
         torch=torch.rsqrt,
         slope=_of_x_and_y(lambda x, y: y * y * y * -0.5),

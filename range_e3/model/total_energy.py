@@ -25,8 +25,10 @@ def total_energy(
 
     E_binding and the switch b_i exist only with isolated-atom energies. A term of `physics/` is added to E_fixed here.
     """
-    state_per_atom = _state_energy(batch, calibration) / batch.sizes
-    atomic = learned.double() * calibration.energy_scale + state_per_atom[batch.structure]
+    atomic = learned.double() * calibration.energy_scale
+    if any(calibration.state_energies):
+        state_per_atom = _state_energy(batch, calibration) / batch.sizes
+        atomic = atomic + state_per_atom[batch.structure]
     if calibration.binding_energies is not None:
         binding = constant(calibration.binding_energies, atomic)[species]
         atomic = (atomic + binding) * _has_neighbours(edges, len(species), config.cutoff)

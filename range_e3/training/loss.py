@@ -128,5 +128,6 @@ def _label_weights(labels: tuple[Label, ...]) -> type:
 
 def _stacked(values: Sequence[Tensor | float], like: Tensor) -> Tensor:
     """Plain numbers are filled in on the device, since copying them there would make the host wait."""
-    tensors = [value.double() if isinstance(value, Tensor) else like.new_full((), value) for value in values]
-    return torch.stack(tensors)
+    numbers = {value for value in values if not isinstance(value, Tensor)}
+    filled = {number: like.new_full((), number) for number in numbers}
+    return torch.stack([value.double() if isinstance(value, Tensor) else filled[value] for value in values])

@@ -9,6 +9,7 @@ from e3nn.o3 import Irreps
 from torch import Tensor, nn
 
 from backbones import SCALAR, Backbone, Edges, Features, LayerOutput
+from backbones.layers.norm import LayerNorm
 from backbones.linear import Linear
 from data_lmdb import Batch, Fragments, InputError, find_pairs
 from data_lmdb.neighbours.fragments import longest_link
@@ -58,12 +59,12 @@ class RangeBlock(nn.Module):
         self.residual = options.residual
 
         self.aggregate = Aggregate(options, channels, encoding_width)
-        self.master_norm = nn.LayerNorm(width)
+        self.master_norm = LayerNorm(width)
         self.master_activation = Activation((options.masters,), width, direct_path)
 
         self.broadcast = Broadcast(options, channels, encoding_width)
         self.hidden = Linear(width, width)  # W1
-        self.atom_norm = nn.LayerNorm(width)
+        self.atom_norm = LayerNorm(width)
         self.atom_activation = Activation((), width, direct_path)
         self.output = Linear(width, channels, start=QUIET_START if options.residual else 1.0)  # W2
 

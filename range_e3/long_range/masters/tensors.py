@@ -18,6 +18,7 @@ from backbones.layers.geometry import solid_harmonics
 from backbones.layers.neighbour_sum import NeighbourSum
 from backbones.linear import IrrepsLinear, Linear, add_features
 from range_e3.long_range.masters.aggregate import Alpha, Average
+from range_e3.long_range.masters.invariants import Invariants
 from range_e3.long_range.masters.options import RangeOptions
 
 # An atom has tensors in two roles: the source S that it sends, and the probe P that it meets the field with.
@@ -132,6 +133,7 @@ class MasterTensors(nn.Module):
         mix = TensorMixFormula(options.masters, options.master_degree, options.solid_harmonics, returned)
         self.pool = Kernel(pool, width)
         self.averages = nn.ModuleList(Average(options, width, components=(irrep.dim,)) for irrep in self.irreps)
+        self.invariants = Invariants(options.master_degree, width)
         self.mix = Kernel(mix, width)
 
     def describe_atoms(
@@ -160,8 +162,9 @@ class MasterTensors(nn.Module):
         for irrep, average in zip(self.irreps, self.averages, strict=True):
             tensors[irrep] = average(pooled[f"sums_{irrep.l}"], alpha)
 
-        invariants = [(tensors[irrep] * partner).sum(2) for irrep, partner in self.partner(tensors).items()]
-        return tensors, self.to_masters(torch.asinh(torch.cat(invariants, dim=-1)))
+        partners = self.partner(tensors)
+        invariants = self.invariants(list(tensors.values()), list(partners.values()))
+        return tensors, self.to_masters(invariants)
 
     def broadcast(
         self,

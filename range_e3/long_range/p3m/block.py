@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from backbones import SCALAR, Backbone, Edges, Features, LayerOutput
 from backbones.kernels import Kernel, Rows
 from backbones.layers.geometry import CosineGeometry
+from backbones.layers.norm import LayerNorm
 from backbones.linear import Linear, two_layers
 from data_lmdb import Batch
 from range_e3.long_range.axes import check_axes
@@ -55,7 +56,7 @@ class Transfer(nn.Module):
         self.before = Linear(channels, width)
         self.kernel = Kernel(TransferFormula(), width)
         self.after = two_layers(width, channels, channels)
-        self.norm = nn.LayerNorm(channels)
+        self.norm = LayerNorm(channels)
 
     def forward(
         self,
@@ -120,7 +121,7 @@ class MeshBlock(nn.Module):
     def __init__(self, channels: int, mesh: tuple[int, ...]) -> None:
         super().__init__()
         width = _half(channels)
-        self.lift = nn.Sequential(nn.LayerNorm(channels), two_layers(channels, width, width))
+        self.lift = nn.Sequential(LayerNorm(channels), two_layers(channels, width, width))
         self.convolution = MeshConvolution(mesh, width)
         self.skip = nn.Parameter(torch.ones(width))
         self.project = two_layers(width, width, channels)  # its first bias is also the convolution's
@@ -156,7 +157,7 @@ class NeuralP3M(LongRange):
         self.geometry = Kernel(CosineGeometry(0, GAUSSIANS, "gaussian"))
         self.empty = nn.Parameter(torch.randn(channels))  # a point with no atom in reach
         self.blocks = nn.ModuleDict({str(layer): MeshBlock(channels, self.mesh) for layer in options.followed_layers})
-        self.norm = nn.LayerNorm(channels)
+        self.norm = LayerNorm(channels)
         self.output = two_layers(channels, _half(channels), 1, QUIET_START)
 
     def start(self, batch: Batch, edges: Edges, features: Features) -> MeshState:
