@@ -18,7 +18,7 @@ LARGEST = 200_000_000  # multiplications of a term; cuBLAS is faster at more
 DEEPEST = 1500  # the longest sum; cuBLAS shares a longer one among several processors
 TOLERANCE = 1e-5  # of the kernel against torch; TF32 alone would miss it
 
-KERNEL = TritonFunction(source.SOURCE)
+KERNEL = TritonFunction(source.SOURCE, source.REGISTERS)
 
 Sum: TypeAlias = list[Term]
 """All terms of one output."""

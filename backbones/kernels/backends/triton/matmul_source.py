@@ -5,8 +5,9 @@ so a single compiled kernel serves every model, and a launch copies nothing to t
 """
 
 TERMS = 8  # in one launch
-TILE_ROWS, TILE_COLUMNS, TILE_DEPTH = 32, 32, 64
+TILE_ROWS, TILE_COLUMNS, TILE_DEPTH = 32, 32, 32
 WARPS = 4
+REGISTERS = 168  # of a thread
 VECTOR = 4  # numbers in one load; every row of every matrix must start at a multiple of that many
 VECTOR_BYTES = 4 * VECTOR
 

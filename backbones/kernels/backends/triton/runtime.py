@@ -59,10 +59,12 @@ class TritonFunction:
 
     It is compiled for those types alone. Triton's usual launch would look at each argument's value and alignment,
     which takes longer than a small kernel runs, and compile again whenever they change.
+
+    `registers` is the most that a thread may use. Without it the assembler picks a limit, and may spill to meet it.
     """
 
-    def __init__(self, source: str) -> None:
-        self.source = source
+    def __init__(self, source: str, registers: int | None = None) -> None:
+        self.source, self.registers = source, registers
         self._binaries: dict[tuple[int, int], Any] = {}  # by GPU and warps
 
     def launch(self, grid: Sequence[int], arguments: Sequence[Tensor | int | float], warps: int) -> None:
@@ -86,7 +88,7 @@ class TritonFunction:
         kernel = _defined(self.source)
         kinds = [argument.dtype if isinstance(argument, Tensor) else type(argument) for argument in arguments]
         signature = {name: ARGUMENT_TYPES[kind] for name, kind in zip(kernel.arg_names, kinds, strict=True)}
-        options = {"num_warps": warps, "enable_fp_fusion": True}
+        options = {"num_warps": warps, "enable_fp_fusion": True, "maxnreg": self.registers}
         return triton.compile(triton.compiler.ASTSource(kernel, signature), target, options)
 
     def _loaded(self, arguments: Sequence[Tensor | int | float], warps: int) -> Any:
