@@ -186,11 +186,14 @@ class Batch(_Tensors):
         return len(self.sizes)
 
     def map(self, function: Callable[[Any], Any]) -> Self:
-        mapped = super().map(function)
-        on_a_device = isinstance(mapped.numbers, Tensor) and not mapped.numbers.is_cpu
-        note = _Note(self.elements, self.is_periodic, self.labelled, mapped._sources()) if on_a_device else None
-        object.__setattr__(mapped, "_note", note)
-        return mapped
+        return super().map(function).noted_like(self)
+
+    def noted_like(self, other: "Batch") -> Self:
+        """This batch, told that its `elements`, `is_periodic` and `labelled` are those of the `other`."""
+        on_a_device = isinstance(self.numbers, Tensor) and not self.numbers.is_cpu
+        note = _Note(other.elements, other.is_periodic, other.labelled, self._sources()) if on_a_device else None
+        object.__setattr__(self, "_note", note)
+        return self
 
     def layout(self) -> tuple:
         """Everything but the numbers in the tensors. A model takes the same steps for all batches of one layout."""

@@ -83,7 +83,7 @@ def test_a_graph_sees_changed_weights_other_elements_and_linked_fragments(build)
 
 @pytest.mark.parametrize("sizes", [(5, 5), (3, 8)], ids=["one size", "many sizes"])
 def test_training_from_graphs_follows_training_without(build, sizes):
-    config = TrainConfig(optimizer="adamw")
+    config = TrainConfig(optimizer="adam")
     replaying, plain = (Trainer(build(master_degree=1).cuda(), config, 60) for _ in range(2))
     plain.model.load_state_dict(replaying.model.state_dict())
     plain.graphs = None

@@ -149,7 +149,7 @@ def test_a_backward_pass_that_leaves_torch_is_found_out_at_the_first_call(build,
     for seed in range(3):
         batch = model.ready(batch_of(rattled(seed, cell=[9 + seed, 9, 9], pbc=True)))
         found = replaying(batch)
-        as_padded = replace(batch, pairs=padded(batch.pairs, 8, 3.0))
+        as_padded = replace(batch, pairs=padded(batch.pairs, 8, 3.0, 16))
         assert torch.equal(found.forces, model(as_padded).forces)
         assert torch.equal(found.forces, Predictor(model, patience=0)(batch).forces)
         assert not replaying.tapes and not replaying.repeatable

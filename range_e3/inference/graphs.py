@@ -14,7 +14,6 @@ from range_e3.inference.recordings import Recordings
 
 logger = logging.getLogger(__name__)
 
-MOST_PAIRS = 100_000  # beyond, the kernels take so long that Python's share no longer matters
 TOLERANCE = 1e-3  # of a graph against the plain result; atomic sums round differently in each run
 
 

@@ -25,17 +25,16 @@ class PaddedPairs(Pairs):
         return replace(self, **columns)
 
 
-def padded(pairs: Pairs, atom: int, cutoff: float) -> PaddedPairs:
+def padded(pairs: Pairs, atom: int, cutoff: float, least_step: int) -> PaddedPairs:
     """`pairs` and their links, filled up with pairs of `atom` and itself that are longer than `cutoff` (Å)."""
-    step = max(16, _power_of_two_above(len(pairs)) // 32)  # 3 to 6% of the length
-    filled = _filled(pairs, step * ceil(len(pairs) / step), atom, cutoff)
+    filled = _filled(pairs, padded_length(len(pairs), least_step), atom, cutoff)
     return replace(filled, fragments=_pad_links(pairs.fragments, atom), molecules=_pad_links(pairs.molecules, atom))
 
 
-def padded_batch(batch: Batch, cutoff: float) -> Batch:
-    """The batch with its pairs `padded`."""
-    assert batch.pairs is not None
-    return replace(batch, pairs=padded(batch.pairs, len(batch.numbers) - 1, cutoff))
+def padded_length(count: int, least_step: int) -> int:
+    """`count`, rounded up in steps of 3 to 6%, or of `least_step` if that is more."""
+    step = max(least_step, _power_of_two_above(count) // 32)
+    return step * ceil(count / step)
 
 
 def _pad_links(fragments: Fragments | None, atom: int) -> Fragments | None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from backbones.kernels.tape import Tape, Unrepeatable
 from backbones.kernels.torch_private import tensor_slots, tensors_in
 from data_lmdb import Batch
-from range_e3.inference import graphs
+from range_e3.inference.graphs import Graphs
 from range_e3.inference.padding import PaddedPairs, padded
 from range_e3.inference.recordings import PATIENCE, Recordings
 from range_e3.long_range.masters.network import is_dense
@@ -22,7 +22,9 @@ from range_e3.model.force_field import ForceField, Prediction
 
 logger = logging.getLogger(__name__)
 
-MOST_PAIRS = 12_000  # on a CPU; beyond, the kernels take so long that Python's share no longer matters
+# By the kind of device. Beyond the first, the kernels take so long that Python's share no longer matters.
+MOST_PAIRS = {"cpu": 12_000, "cuda": 100_000}
+PAIR_STEPS = {"cpu": 16, "cuda": 256}  # so many more pairs take no time to speak of
 # Between the structure that a tape is recorded on, and the one that it is checked on:
 DISPLACEMENT = 0.1  # Å
 STRAIN = 0.01
@@ -46,7 +48,7 @@ class Predictor:
         self.model, self.patience, self.tape = model, patience, tape
         self.repeatable = True
         self.tapes = Recordings[Tape](patience)
-        self.graphs = graphs.Graphs(patience)
+        self.graphs = Graphs(patience)
         self._system: tuple = ()  # what the recordings take for granted
         self._weight_slots = tensor_slots(model)
         self._lock = threading.Lock()
@@ -65,7 +67,7 @@ class Predictor:
             return self.model(batch, stress)
         assert batch.pairs is not None
         last_atom = len(batch.numbers) - 1
-        pairs = padded(batch.pairs, last_atom, self.model.config.cutoff)
+        pairs = padded(batch.pairs, last_atom, self.model.config.cutoff, PAIR_STEPS[batch.positions.device.type])
         with self._lock:
             self._forget_another_system(batch, stress)
             if batch.positions.is_cuda:
@@ -129,8 +131,7 @@ class Predictor:
 def suits_a_recording(batch: Batch) -> bool:
     """Whether it is small enough to gain from one, and torch alone can solve the links between its fragments."""
     pairs = batch.pairs
-    most_pairs = {"cpu": MOST_PAIRS, "cuda": graphs.MOST_PAIRS}.get(batch.positions.device.type, 0)
-    if pairs is None or not 0 < len(pairs) <= most_pairs:
+    if pairs is None or not 0 < len(pairs) <= MOST_PAIRS.get(batch.positions.device.type, 0):
         return False
     groupings = [parts for parts in (pairs.fragments, pairs.molecules) if parts is not None]
     return all(parts.links is None or is_dense(parts.links) for parts in groupings)

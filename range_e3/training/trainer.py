@@ -11,13 +11,13 @@ from torch.nn.utils import parameters_to_vector
 from backbones.kernels.torch_private import copy_each, lerp_each
 from data_lmdb import Batch
 from range_e3.inference.graphs import Graphs
-from range_e3.inference.padding import padded_batch
 from range_e3.inference.predictor import suits_a_recording
 from range_e3.inference.recordings import PATIENCE
 from range_e3.model.force_field import ForceField
 from range_e3.runs.ranks import ALONE, Ranks
 from range_e3.training.adam import Adam
 from range_e3.training.config import TrainConfig
+from range_e3.training.filling import can_be_filled, filled
 from range_e3.training.loss import Loss, LossConfig
 from range_e3.training.soap import Soap
 from range_e3.training.stacking import shaped_like
@@ -55,7 +55,7 @@ class Trainer:
         self.averaged_weights: list[Tensor] = [weight for weight in self.average.parameters() if weight.requires_grad]
         self.optimizer = OPTIMIZERS[config.optimizer](self.weights, config.weight_decay)
         self.steps = 0
-        replays = model.device.type == "cuda" and config.fused and _is_built_in([*model.modules(), *self.loss.terms])
+        replays = model.device.type == "cuda" and config.fused and can_be_filled(model, self.loss)
         self.graphs = Graphs(PATIENCE) if replays else None
 
     @property
@@ -145,16 +145,10 @@ class Trainer:
         """`_share`, from a CUDA graph where that pays."""
         if self.graphs is None or not self.graphs.repeatable or not suits_a_recording(batch):
             return self._share(batch, counts)
-        return self.graphs(self._share, padded_batch(self.model.ready(batch), self.model.config.cutoff), counts)
+        return self.graphs(self._share, filled(self.model.ready(batch), self.model.config.cutoff), counts)
 
     def _gradient_of(self, value: Tensor | float) -> Tensor | float:  # [] → [weights]
         if not (isinstance(value, Tensor) and value.requires_grad):
             return 0.0
         parts = torch.autograd.grad(value, self.weights, materialize_grads=True)
         return parameters_to_vector([part.contiguous() for part in parts])
-
-
-def _is_built_in(parts: Sequence[object]) -> bool:
-    """Other code may count its calls or follow a schedule in Python, and a graph would freeze that without a sign."""
-    packages = {type(part).__module__.partition(".")[0] for part in parts}
-    return packages <= {"range_e3", "backbones", "torch"}
