@@ -13,10 +13,12 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
+import torch
 import yaml
 from ase.build import molecule
 
 import range_e3
+from backbones.kernels.matmul import matmul_each
 from data_lmdb import Structure
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +29,7 @@ SMOKE_RUNS = {
     "benchmark_data.py": "test_scripts.py::test_the_data_benchmark_converts_and_reads",
     "benchmark_data_worker.py": "test_scripts.py::test_the_data_benchmarks_phases_deliver_the_generated_energies",
     "benchmark_large.py": "test_scripts.py::test_the_large_benchmark_measures_a_file_and_a_gas",
+    "benchmark_operators.py": "test_scripts.py::test_the_reference_model_keeps_to_its_limits_of_operators",
     "benchmark_worker.py": "test_scripts.py::test_our_contender_computes_its_models_forces_without_a_search",
     "collision.py": "test_scripts.py::test_a_collision_has_the_error_of_verlet",
     "compare_beads.py": "test_scripts.py::test_beads_are_compared_with_their_priors",
@@ -258,6 +261,30 @@ def test_the_large_benchmark_fits_a_power_law_and_repeats_no_molecule_onto_itsel
     assert large["exponent"]([10, 100], [0, 5e6]) == "none"
     with pytest.raises(ValueError, match="no cell vectors"):
         large["supercell"](str(files / "water.xyz"), [2, 1, 1])
+
+
+def test_the_reference_model_keeps_to_its_limits_of_operators(script):
+    status, out, error = script("benchmark_operators.py", "--models", "masters", "--paths", "default", "--by-operator")
+    assert status == 0, error
+    rows = {name.removeprefix("masters, default: "): cells for name, *cells in rows_of(out)}
+    inference, step, mean = (
+        int(rows[name][0].replace(",", "")) for name in ("inference", "training step", "mean of 20 steps")
+    )
+    assert 0 < inference <= 300 and 0 < step < mean <= 1000
+    assert int(rows["Triton launch"][0]) > 0
+
+
+def test_operators_traffic_and_memory_are_counted_as_by_hand():
+    values, weight = torch.empty(2, 10, 8, device="meta"), torch.empty(8, 4, device="meta")  # 640 and 128 bytes
+    with names_in("benchmark_operators.py")["counted"]() as count:
+        first, second = (values * 2).unbind()
+        first.add_(1)
+        results = matmul_each([first, second], [weight, weight], [1.0, 1.0])  # 160 bytes each
+        del first, second
+        results[0].new_zeros(100)
+    assert count.operators == {"mul": 1, "add_": 1, "Triton launch": 1, "new_zeros": 1}
+    assert count.traffic == 2 * 640 + 2 * 320 + (640 + 128 + 2 * 160) + 400
+    assert count.peak == 640 + 2 * 160
 
 
 @linux_only
