@@ -11,7 +11,7 @@ from data_lmdb.batch import Batch, Fragments, Pairs
 
 Contents = TypeVar("Contents", Batch, Pairs, Fragments)
 
-ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for each argument that starts elsewhere
+ALIGNMENT = 16  # bytes, which a GPU's widest loads need
 
 
 def upload(contents: Contents, device: torch.device) -> Contents:

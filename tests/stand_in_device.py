@@ -43,6 +43,17 @@ class OnDevice(torch.Tensor):
         is_weight = isinstance(self, torch.nn.Parameter)
         return torch.nn.Parameter(twin, self.requires_grad) if is_weight else twin.requires_grad_(self.requires_grad)
 
+    def __getitem__(self, index):
+        return super().__getitem__(without_lists(index))
+
+    def __setitem__(self, index, value):
+        if not isinstance(value, torch.Tensor):
+            value = self.new_full((), value)
+        super().__setitem__(without_lists(index), value)
+
+    def new_tensor(self, data, dtype=None):
+        return torch.tensor(data, dtype=dtype or self.dtype, device=self.device)
+
     def numpy(self):
         raise TypeError(f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() first.")
 
@@ -62,6 +73,13 @@ CpuGenerator = torch.Generator
 
 def is_stand_in(device):
     return device is not None and torch.device(device).type == NAME
+
+
+def without_lists(index):
+    """Torch would copy a list of indices to the device below every mode."""
+    if isinstance(index, tuple):
+        return tuple(map(without_lists, index))
+    return torch.tensor(index, device=NAME) if isinstance(index, list) else index
 
 
 def each_tensor(function, value):
@@ -151,6 +169,7 @@ def stand_in():
     with (
         Factories(),
         torch.autograd.set_multithreading_enabled(False),
+        mock.patch("torch.optim.optimizer._get_fused_kernels_supported_devices", lambda: ["cpu", NAME]),
         mock.patch("torch.Generator", DeviceGenerator),
         mock.patch("torch.randn", with_its_own_generator(torch.randn)),
         mock.patch("torch.tensor", built_on_the_host(torch.tensor)),

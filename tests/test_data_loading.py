@@ -4,6 +4,7 @@ import select
 import shutil
 import signal
 import struct
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stand_in_device import device  # noqa: F401 (a fixture)
 
 from data_lmdb import (
     Dataset,
@@ -108,6 +110,32 @@ def test_a_damaged_record_gives_one_clean_message(folder, workers):
     shard.write_bytes(shard.read_bytes().replace(struct.pack("<d", -1e5 + 3), struct.pack("<d", -2e5)))
     with pytest.raises(InputError, match=r"^The shard \S+00000.lmdb .*structure 3: .*checksum.*again\.$"):
         list(load_batches(Dataset(folder), BATCHES, workers=workers))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_device_gets_the_same_batches(folder, device, workers):  # noqa: F811
+    loaded = list(load_batches(Dataset(folder), BATCHES, 3.0, workers, device))
+    assert {tensor.device for batch in loaded for tensor in batch.tensors()} == {device}
+    assert_batches([batch.to("cpu") for batch in loaded], Dataset(folder), 3.0)
+
+
+@pytest.mark.parametrize("ending", ["error", "closed"])
+def test_a_thread_builds_a_device_s_batches_and_ends_with_them(device, ending):  # noqa: F811
+    builders = []
+
+    def plan():
+        for indices in ([0], [1], [2], [], [3]):
+            builders.append(threading.current_thread())
+            yield np.array(indices)
+
+    loader = load_batches(list(structures()), plan(), device=device)
+    assert [len(next(loader)) for _ in range(3)] == [1, 1, 1]
+    if ending == "error":
+        with pytest.raises(InputError, match="^A batch needs at least one structure"):
+            next(loader)
+    else:
+        loader.close()
+    assert builders[1] is not threading.current_thread() and not builders[1].is_alive()
 
 
 def test_an_index_past_the_end_is_refused(folder):

@@ -1,18 +1,31 @@
 """Every command on a device gives the CPU's results: on a stand-in, and on a GPU if there is one."""
 
 import copy
+import json
+import os
+import signal
+from math import inf
+from types import SimpleNamespace
 
+import ase.io
 import numpy as np
 import pytest
 import torch
 from ase import Atoms
 from ase.build import bulk, molecule
 from stand_in_device import device, stand_in, traffic  # noqa: F401 (a fixture)
+from test_beads import beads, priors_alone  # noqa: F401 (a fixture)
+from tiny_runs import log_of, write_labelled
 
 import range_e3
-from data_lmdb import InputError, Structure, collate
+from data_lmdb import InputError, Structure, collate, open_data
+from range_e3.analysis.attention.weights import attention_weights, gate_curve
+from range_e3.evaluation.run import batch_atoms
+from range_e3.md import MdConfig, run_md
+from range_e3.model.force_field import ForceField
+from range_e3.training.trainer import Trainer
 
-# ruff: noqa: F811 (the fixture `device` is imported)
+# ruff: noqa: F811 (fixtures are imported)
 
 TINY = {"channels": 2, "edge_degree": 1, "correlation": 2, "radial_functions": 3, "master_channels": 4, "layers": 1}
 
@@ -30,6 +43,19 @@ def waters(count, spacing=4.1, **box):
 
 def batch_of(*structures):
     return collate(map(Structure.from_atoms, structures))
+
+
+def assert_same_as_on_the_cpu(model, batch, device):
+    """Energy, forces, stress, and the gradient of a loss of all three."""
+
+    def results(model, batch):
+        prediction = model.train()(batch, stress=True)
+        loss = sum(part.square().sum() for part in prediction)
+        gradients = torch.autograd.grad(loss, model.parameters(), materialize_grads=True)
+        return [part.detach().cpu() for part in (*prediction, *gradients)]
+
+    expected = results(model, batch)
+    torch.testing.assert_close(results(model.to(device), batch.to(device)), expected)
 
 
 def test_the_stand_in_refuses_what_cuda_refuses():
@@ -60,19 +86,34 @@ def test_an_unknown_element_is_an_error(build, device):
 
 
 def test_a_model_of_many_elements_keeps_few_and_gives_the_same(build, device):
-    model = build(elements=range(1, 90), charge_input=True, **TINY).train()
+    model = build(elements=range(1, 90), charge_input=True, **TINY)
     batch = model.ready(batch_of(molecule("CH3SH"), bulk("NaCl", "rocksalt", a=5.6), waters(1)))
     widths = []
     model.backbone.embedding.register_forward_hook(lambda _, __, out: widths.append(out[1].elements.one_hot.shape[1]))
-
-    def results(model, batch):
-        prediction = model(batch, stress=True)
-        gradients = torch.autograd.grad(sum(part.square().sum() for part in prediction), model.backbone.parameters())
-        return [part.detach().cpu() for part in (*prediction, *gradients)]
-
-    expected = results(model, batch)
-    torch.testing.assert_close(results(model.to(device), batch.to(device)), expected)
+    assert_same_as_on_the_cpu(model, batch, device)
     assert widths == [6, 8]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"long_range": "ewald"}, {"long_range": "p3m", "mesh": (2, 2, 2)}, {"periodic_encoding": True, "reach": inf}],
+    ids=lambda options: options.get("long_range", "cell waves"),
+)
+def test_other_blocks_give_the_same(build, device, options):
+    batch = batch_of(molecule("CH3CH2OH"), waters(2, cell=[8.2, 4.4, 7], pbc=[True, True, False]), bulk("C"))
+    assert_same_as_on_the_cpu(build(**TINY | options), batch, device)
+
+
+def test_priors_of_beads_give_the_same(beads, device):
+    data = open_data(beads())[:300]
+    assert_same_as_on_the_cpu(priors_alone(data), collate(data[:2]), device)
+
+
+def test_attention_weights_are_the_same(build, device):
+    model, structure = build(**TINY), Structure.from_atoms(waters(2))
+    expected = attention_weights(model, structure), gate_curve(model).gate
+    model.to(device)
+    torch.testing.assert_close((attention_weights(model, structure), gate_curve(model).gate), expected)
 
 
 @pytest.mark.parametrize("ignore_cell", [False, True])
@@ -122,3 +163,86 @@ def test_a_step_of_the_calculator_is_one_upload_and_one_wait(build):
             calculator.get_forces(atoms)
         assert traffic == {"uploads": 1, "waits": 1}
         assert copy.copy(calculator)._staging.skin_list is None
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    """Molecules, linked fragments, a cell with stress, and a group too large for the dense solver."""
+    kinds = [molecule("CH3OH"), waters(2), waters(2, cell=[8.2, 4.4, 7], pbc=True), waters(34)]
+    structures = [kinds[kind].copy() for kind in (0, 1, 2, 3, 2, 0)]
+    return write_labelled(tmp_path_factory.mktemp("mixed") / "mixed.xyz", structures)
+
+
+def saved(model, folder):
+    range_e3.save(model, folder / "model.safetensors")
+    return folder / "model.safetensors"
+
+
+@pytest.mark.parametrize(("optimizer", "tolerance"), [("soap", 1e-3), ("adam", 1e-7)])
+def test_training_stops_goes_on_and_ends_as_on_the_cpu(
+    train, mixed, device, tmp_path, monkeypatch, optimizer, tolerance
+):
+    """SOAP magnifies rounding along the directions that no gradient has taken yet."""
+    model = [word for name, value in TINY.items() for word in (f"--model.{name}", value)]
+    flags = [*model, "--model.reach", 4.5, "--model.encode_molecules", True, "--data.valid", mixed]
+    flags += ["--train.dtype", "float64", "--train.batch_size", 2, "--train.epochs", 1]
+    flags += ["--train.optimizer", optimizer]
+    assert train(*flags, source=mixed, out="cpu")[0] == 0
+
+    step, predict, with_stress = Trainer.step, ForceField.predict, []
+
+    def step_and_stop(trainer, batches):
+        if trainer.steps == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return step(trainer, batches)
+
+    def predict_and_note(model, batch, stress=False):
+        if model.training:
+            with_stress.append((batch.positions.device, stress, batch.has_stress.any().item()))
+        return predict(model, batch, stress)
+
+    monkeypatch.setattr(Trainer, "step", step_and_stop)
+    monkeypatch.setattr(ForceField, "predict", predict_and_note)
+    flags += ["--train.device", device]
+    assert [train(*flags, source=mixed, out="device")[0] for _ in range(2)] == [128 + signal.SIGTERM, 0]
+    assert set(with_stress) == {(device, False, False), (device, True, True)}
+
+    (found,), (expected,) = log_of(tmp_path / "device"), log_of(tmp_path / "cpu")
+    for name in ("step", "train_loss", "valid_loss"):
+        assert found[name] == pytest.approx(expected[name], rel=tolerance)
+    weights = [range_e3.load(tmp_path / name).state_dict() for name in ("device", "cpu")]
+    torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
+
+
+def test_evaluate_gives_the_errors_of_the_cpu(build, run, mixed, device, tmp_path):
+    model = saved(build(encode_molecules=True, master_degree=1, **TINY), tmp_path)
+    assert range_e3.load(model).ready(batch_of(waters(34))).pairs.fragments.links.largest_group == 34
+    outputs = [run("evaluate", model, mixed, "--json", "--device", name)[1] for name in (device, "cpu")]
+    found, expected = map(json.loads, outputs)
+    assert found == pytest.approx(expected, rel=1e-9) and found["stress_mae"] > 0
+
+
+def test_the_smallest_gpu_of_all_ranks_decides_the_atoms_of_a_batch(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=80e9))
+    ranks = SimpleNamespace(gather=lambda mine: [mine, 16e9])
+    assert [batch_atoms(torch.device(name), ranks) for name in ("cpu", "cuda")] == [500, 1600]
+
+
+@pytest.mark.parametrize(
+    ("atoms", "ensemble"), [(waters(2, cell=[8.2, 4.4, 7], pbc=True), "nve"), (waters(34), "langevin")], ids=len
+)
+def test_md_goes_on_and_ends_as_on_the_cpu(build, device, tmp_path, atoms, ensemble):
+    model = saved(build(encode_molecules=True, **TINY), tmp_path)
+    atoms.set_momenta(np.random.default_rng(0).normal(0, 0.2, (len(atoms), 3)))
+    ase.io.write(tmp_path / "start.xyz", [atoms, atoms])
+
+    def last_frames(out, steps, device):
+        config = MdConfig(ensemble=ensemble, steps=steps, replicas=2, skin=0.1, log_every=1, device=str(device))
+        run_md(model, tmp_path / "start.xyz", tmp_path / out, config)
+        return [frame.positions for frame in ase.io.read(tmp_path / out / "final.xyz", ":")]
+
+    last_frames("resumed", 2, device)
+    has_other_noise = device.type == "cuda" and ensemble == "langevin"
+    expected = last_frames("unbroken", 4, device if has_other_noise else "cpu")
+    np.testing.assert_allclose(last_frames("resumed", 4, device), expected, atol=1e-7)
+    assert np.abs(expected - atoms.positions).max() > 0.05  # so the list was built again

@@ -29,18 +29,30 @@ def load_batches(
     """One batch on `device` per array of indices, built by `workers` processes, or by this one if that is 0.
 
     With a cutoff (Å), each has the pairs that `find_pairs` gives for that cutoff and for `grouping`, which is its
-    `reach` and `molecules`. Closing the generator ends the workers.
+    `reach` and `molecules`. For a GPU, a thread works ahead. Closing the generator ends it, and the workers.
     """
+    with closing(load_on_host_and_device(data, batches, cutoff, workers, torch.device(device), grouping)) as loaded:
+        yield from (on_device for _, on_device in loaded)
+
+
+def load_on_host_and_device(
+    data: Sequence[Structure],
+    batches: Iterable[np.ndarray],
+    cutoff: float | None,
+    workers: int,
+    device: torch.device,
+    grouping: dict[str, Any],
+) -> Generator[tuple[Batch, Batch], None, None]:
+    """As `load_batches`, but each batch comes twice: on the CPU, and on the device."""
     if workers < 0:
         raise InputError(f"The number of workers is {workers}. Give 0 to load in this process, or more.")
-    device = torch.device(device)
     build = partial(_build, as_set(data), cutoff, grouping)
     built = build_in_workers(build, batches, workers) if workers else (build(indices) for indices in batches)
     with closing(built):
-        if device.type == "cuda":
-            yield from prefetch(built, device)
+        if device.type == "cpu":
+            yield from ((batch, batch) for batch in built)
         else:
-            yield from (batch.to(device) for batch in built)
+            yield from prefetch(built, device)
 
 
 def _build(data: StructureSet, cutoff: float | None, grouping: dict[str, Any], indices: np.ndarray) -> Batch:

@@ -50,7 +50,7 @@ def check_neighbours(structure: Structure, cutoff: float) -> None:
 
 def is_searched_on(device: torch.device, batch: Batch) -> bool:
     """Whether `search_pairs` leaves the search to this device, and not to the host."""
-    return device.type == "cuda" and len(batch.numbers) >= CUDA_ATOMS * len(batch)
+    return device.type == "cuda" and len(batch.positions) >= CUDA_ATOMS * len(batch)
 
 
 def search_pairs(batch: Batch, cutoff: float, device: torch.device) -> Pairs:

@@ -16,11 +16,11 @@ from data_lmdb import (
     InputError,
     Structure,
     Subset,
-    load_batches,
     plan_batches,
     require_new_folder,
     sizes_of,
 )
+from data_lmdb.loading.batches import load_on_host_and_device
 from data_lmdb.splits.marks import mark_keys_among, set_named
 from range_e3.evaluation.errors import Errors
 from range_e3.evaluation.outputs import ParityPlot, append_predictions
@@ -30,6 +30,7 @@ from range_e3.runs.files import write_json
 from range_e3.runs.ranks import ALONE, Ranks
 
 BATCH_ATOMS = 500  # larger batches are no faster on a CPU
+BYTES_PER_ATOM = 10e6  # of a GPU's memory; twice what plain torch takes for the default MACE on water
 UNGROUPED = "(none)"
 
 
@@ -46,6 +47,14 @@ def is_bulk_or_has_stress(batch: Batch) -> bool:
     return bool((batch.has["stress"] | batch.pbc.all(1)).any())
 
 
+def batch_atoms(device: torch.device, ranks: Ranks) -> int:
+    """The most atoms of a batch that is only predicted. All `ranks` must cut alike, so the smallest GPU decides."""
+    if device.type != "cuda":
+        return BATCH_ATOMS
+    memory = min(ranks.gather(torch.cuda.get_device_properties(device).total_memory))
+    return max(BATCH_ATOMS, int(memory / BYTES_PER_ATOM))
+
+
 def predictions(
     model: ForceField,
     data: Sequence[Structure],
@@ -54,13 +63,14 @@ def predictions(
     wants_stress: Callable[[Batch], bool] = is_bulk_or_has_stress,
 ) -> Iterator[Predicted]:
     """This rank's batches, which are cut the same for any number of `ranks`. `workers` processes read ahead."""
-    plan = plan_batches(sizes_of(data), np.arange(len(data)), None, BATCH_ATOMS)
+    plan = plan_batches(sizes_of(data), np.arange(len(data)), None, batch_atoms(model.device, ranks))
     mine = [plan[number] for number in range(ranks.rank, len(plan), ranks.size)]
     hidden = None if ranks.leads else True  # None shows the bar on a terminal only
-    with closing(load_batches(data, mine, model.config.cutoff, workers, **model.long_range.grouping)) as batches:
+    cutoff, grouping = model.config.cutoff, model.long_range.grouping
+    with closing(load_on_host_and_device(data, mine, cutoff, workers, model.device, grouping)) as batches:
         shown = tqdm(mine, desc="Evaluating", unit=" batches", leave=False, disable=hidden, delay=2)
-        for indices, batch in ranks.interruptible(zip(shown, batches, strict=True)):
-            outputs = model.predict(batch.to(model.device), stress=wants_stress(batch))
+        for indices, (batch, on_device) in ranks.interruptible(zip(shown, batches, strict=True)):
+            outputs = model.predict(on_device, stress=wants_stress(batch))
             yield Predicted(indices, batch, {name: value.detach().cpu() for name, value in outputs.items()})
 
 
