@@ -99,6 +99,7 @@ def test_a_model_of_many_elements_keeps_few_and_gives_the_same(build, device):
     [{"long_range": "ewald"}, {"long_range": "p3m", "mesh": (2, 2, 2)}, {"periodic_encoding": True, "reach": inf}],
     ids=lambda options: options.get("long_range", "cell waves"),
 )
+@pytest.mark.filterwarnings("ignore:.*makes no use of master_channels")
 def test_other_blocks_give_the_same(build, device, options):
     batch = batch_of(molecule("CH3CH2OH"), waters(2, cell=[8.2, 4.4, 7], pbc=[True, True, False]), bulk("C"))
     assert_same_as_on_the_cpu(build(**TINY | options), batch, device)
@@ -110,7 +111,7 @@ def test_priors_of_beads_give_the_same(beads, device):
 
 
 def test_attention_weights_are_the_same(build, device):
-    model, structure = build(**TINY), Structure.from_atoms(waters(2))
+    model, structure = build(size_gate=True, **TINY), Structure.from_atoms(waters(2))
     expected = attention_weights(model, structure), gate_curve(model).gate
     model.to(device)
     torch.testing.assert_close((attention_weights(model, structure), gate_curve(model).gate), expected)
@@ -192,9 +193,10 @@ def test_training_stops_goes_on_and_ends_as_on_the_cpu(
     step, predict, with_stress = Trainer.step, ForceField.predict, []
 
     def step_and_stop(trainer, batches):
-        if trainer.steps == 1:
+        loss = step(trainer, batches)
+        if trainer.steps == 2:
             os.kill(os.getpid(), signal.SIGTERM)
-        return step(trainer, batches)
+        return loss
 
     def predict_and_note(model, batch, stress=False):
         if model.training:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from math import inf
 from typing import Any, NamedTuple
 
@@ -206,10 +207,10 @@ class ForceField(nn.Module):
 
 def _sum_of(shares: list[Tensor | float], like: Tensor, atoms: int) -> Tensor:  # [atoms]
     """No zero is added, since each addition is a launch on a GPU."""
-    terms = [share for share in shares if isinstance(share, Tensor) or share != 0]
-    if terms and isinstance(terms[0], Tensor) and terms[0].shape == (atoms,):
-        return sum(terms[1:], start=terms[0])
-    return sum(terms, start=like.new_zeros(atoms))
+    tensors = [share for share in shares if isinstance(share, Tensor)] or [like.new_zeros(atoms)]
+    total = reduce(torch.add, tensors).expand(atoms)
+    offset = sum(share for share in shares if not isinstance(share, Tensor))
+    return total + offset if offset else total
 
 
 def _checked_outputs(outputs: dict[str, Tensor], batch: Batch) -> Outputs:
