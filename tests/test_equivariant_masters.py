@@ -51,7 +51,7 @@ def test_tensors_follow_their_equations():
     vector = irreps[0].ir
 
     atoms = block.describe_atoms(LayerOutput({}, environment), scalars, scalars, direction, Edges(None, None, None))
-    tensors, to_masters = block.aggregate(atoms, Alpha(alpha, torch.ones(2, 3, 2).double(), sharing))
+    tensors, to_masters = block.aggregate(atoms, Alpha(alpha, torch.ones(2 * 3, 2).double(), sharing))
     features, to_atoms = block.broadcast(atoms, beta, tensors, gate, structure, {vector: vectors})
 
     gates, products, overlaps, fields = block.gates(scalars).reshape(5, 2, 2, 2, 6), [], [], []

@@ -44,16 +44,15 @@ class PoolFormula:
 
 @dataclass(frozen=True)
 class RatioFormula:
-    """Sums over their head's total. A row is a fragment, and the channels are those of one head."""
+    """Sums over their head's total. A row is one master of a fragment, and the channels are those of one head."""
 
-    masters: int
     components: tuple[int, ...]  # empty for scalars
     heads: int
 
     def __call__(self, rows: Rows) -> None:
         for_every_component = (1,) * len(self.components)
-        totals = rows.read("totals", (self.masters, *for_every_component, self.heads), channelwise=False)
-        sums = rows.read("sums", (self.masters, *self.components, self.heads))
+        totals = rows.read("totals", (*for_every_component, self.heads), channelwise=False)
+        sums = rows.read("sums", (*self.components, self.heads))
         rows.add("means", sums * rows.apply("reciprocal", totals))
 
 
@@ -61,7 +60,7 @@ class Alpha(NamedTuple):
     """The attention of the masters of fragment A: α_Ii = Γ_AB p_Ii / Σ_C Γ_AC Σ_{j in C} p_Ij, for an atom i in B."""
 
     weights: Tensor  # [atoms, masters, heads] p
-    totals: Tensor  # [fragments, masters, heads] the denominator
+    totals: Tensor  # [fragments × masters, heads] the denominator
     sharing: Sharing
 
 
@@ -70,10 +69,11 @@ class Average(nn.Module):
 
     def __init__(self, options: RangeOptions, channels: int, components: tuple[int, ...] = ()) -> None:
         super().__init__()
-        self.kernel = Kernel(RatioFormula(options.masters, components, options.heads), channels // options.heads)
+        self.kernel = Kernel(RatioFormula(components, options.heads), channels // options.heads)
 
     def forward(self, sums: Tensor, alpha: Alpha) -> Tensor:  # [fragments, masters, *components, channels] both
-        return self.kernel(sums=alpha.sharing.share(sums), totals=alpha.totals)["means"]
+        shared = alpha.sharing.share(sums).flatten(0, 1)
+        return self.kernel(sums=shared, totals=alpha.totals)["means"].view_as(sums)
 
 
 class Aggregate(nn.Module):
@@ -107,7 +107,8 @@ class Aggregate(nn.Module):
             scores = scores - _largest(scores.detach(), sharing)  # or the exponential could overflow
 
         weighed = self.weigh(len(sharing), scores=scores, fragment=sharing.fragment)
-        alpha = Alpha(weights=weighed["weights"], totals=sharing.share(weighed["totals"]), sharing=sharing)
+        totals = sharing.share(weighed["totals"]).flatten(0, 1)
+        alpha = Alpha(weighed["weights"], totals, sharing)
         pooled = self.pool(len(sharing), weights=alpha.weights, values=values, fragment=sharing.fragment)
         return self.average(pooled["sums"], alpha), alpha
 

@@ -21,7 +21,8 @@ class BlockAttention:
     def mean_alpha(self) -> Tensor:  # [atoms, masters, heads]
         """Σ_A (n_A / N) α_Ii of fragment A, for a batch of one structure. Γ is symmetric, so it is one more sharing."""
         weights, totals, sharing = self.alpha
-        atoms = len(weights)
+        atoms, masters, heads = weights.shape
+        totals = totals.view(-1, masters, heads)
         factors = sharing.share(sharing.sizes[:, None, None] / totals) / atoms
         return weights * sharing.to_atoms(factors)
 
