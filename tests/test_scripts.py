@@ -28,6 +28,7 @@ SMOKE_RUNS = {
     "benchmark.py": "test_scripts.py::test_the_benchmark_times_every_workload",
     "benchmark_data.py": "test_scripts.py::test_the_data_benchmark_converts_and_reads",
     "benchmark_data_worker.py": "test_scripts.py::test_the_data_benchmarks_phases_deliver_the_generated_energies",
+    "benchmark_kernels.py": "test_triton_compiler.py::test_the_largest_kernels_compile_for_sm_90_without_spills",
     "benchmark_large.py": "test_scripts.py::test_the_large_benchmark_measures_a_file_and_a_gas",
     "benchmark_operators.py": "test_scripts.py::test_the_reference_model_keeps_to_its_limits_of_operators",
     "benchmark_worker.py": "test_scripts.py::test_our_contender_computes_its_models_forces_without_a_search",

@@ -1,18 +1,21 @@
 """The Triton kernels against plain torch: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 from ase import Atoms
 from ase.build import molecule
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import range_e3
 from backbones.base import natural_irreps
-from backbones.kernels import set_fused
+from backbones.kernels import Kernel, set_fused
 from backbones.kernels.backends.triton import runtime
 from backbones.kernels.backends.triton.launch import TritonCompiled
+from backbones.kernels.backends.triton.passes import Tiling
+from backbones.kernels.backends.triton.source import TritonEmitter
 from backbones.layers.convolution import Convolution, convolution_paths
 from backbones.layers.pairs import PairInputs
 from backbones.layers.tables import tabulate
@@ -100,6 +103,74 @@ def test_a_float32_convolution_matches_to_second_order_across_tiles(launches, ch
         return [part for order in found for part in order]
 
     assert_same_as_plain(convolution, results, launches, 1e-5)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Equal formulas share their compiled code, so `case` keeps those of different tests apart."""
+
+    case: object
+
+    def __call__(self, rows):
+        x = rows.read("x", (8,))
+        for index in ("first", "second"):
+            rows.add("sums", rows.apply("sin", x) * rows.read("y", at=index), at=index)
+        rows.add("squares", (x * x).sum(0), channelwise=False)
+
+
+def scattered_to_second_order(kernel, rows=9):
+    generator = torch.Generator().manual_seed(1)
+    x, y = (
+        torch.randn(shape, generator=generator).double()
+        for shape in [(rows, 8 * kernel.channels), (4, kernel.channels)]
+    )
+    inputs = [x.to(DEVICE).requires_grad_(), y.to(DEVICE).requires_grad_()]
+    first, second = torch.randint(4, (2, rows), generator=generator).to(DEVICE)
+    found = [list(kernel(4, x=inputs[0], y=inputs[1], first=first.sort().values, second=second).values())]
+    for _ in range(2):
+        found.append(torch.autograd.grad(sum(part.square().sum() for part in found[-1]), inputs, create_graph=True))
+    return [part for order in found for part in order]
+
+
+@pytest.mark.parametrize("unsorted", [None, "second"])
+@pytest.mark.parametrize(("channels", "rows", "run_length"), [(3, 200, 5), (40, 23, 4), (1, 9, 32)])
+def test_sums_are_right_for_any_length_of_the_runs(launches, monkeypatch, unsorted, channels, rows, run_length):
+    monkeypatch.setattr(Tiling, "run_length", lambda *_: run_length)
+    kernel = Kernel(Scatter("runs"), channels, unsorted)
+    assert_same_as_plain(kernel, lambda: scattered_to_second_order(kernel, rows), launches, 1e-10)
+
+
+@pytest.mark.parametrize("order", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("tl.exp(", "differed from plain"), pytest.param("tl.unknown(", "did not compile", marks=pytest.mark.gpu)],
+)
+def test_a_faulty_kernel_gives_one_message_and_right_results(monkeypatch, caplog, order, fault, reason):
+    source = TritonEmitter.source
+
+    def faulty(emitter, title):
+        right = source(emitter, title)
+        return right.replace("tl.sin(", fault) if title.count("derivative") == order else right
+
+    monkeypatch.setenv("RANGE_E3_TRITON", "1")
+    monkeypatch.setattr(runtime, "failures", [])
+    monkeypatch.setattr(TritonEmitter, "source", faulty)
+    kernel, plain = Kernel(Scatter((order, fault)), 2), Kernel(Scatter(None), 2)
+    plain.fused = False
+    for _ in range(2):
+        torch.testing.assert_close(scattered_to_second_order(kernel), scattered_to_second_order(plain))
+    (message,) = [record.message for record in caplog.records if "switched off" in record.message]
+    assert reason in message and kernel.back_end(torch.ones(1, device=DEVICE)) is not TritonCompiled
+
+
+def test_the_check_is_not_disturbed_by_a_checkpoint_or_by_inference_mode(launches):
+    x = torch.ones(2, 8, device=DEVICE, requires_grad=True)
+    operands = {"y": x[:, 0].detach(), "first": torch.tensor([0, 1], device=DEVICE)}
+    with torch.inference_mode():
+        Kernel(Scatter("inference"))(2, x=x, second=operands["first"], **operands)
+    kernel = Kernel(Scatter("checkpoint"))
+    found = checkpoint(lambda x: kernel(2, x=x, second=operands["first"], **operands), x, use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(found["sums"].sum(), x)[0], 2 * x.cos())
 
 
 class HostTraffic(TorchDispatchMode):

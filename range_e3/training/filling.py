@@ -38,6 +38,7 @@ def filled(batch: Batch, cutoff: float) -> Batch:
         fragments=_with_filler(batch.pairs.fragments, missing),
         molecules=_with_filler(batch.pairs.molecules, missing),
     )
+    label_rows = {name: missing if LABELS[name].per_atom else 1 for name in batch.labels}
     with_filler = replace(
         batch,
         numbers=_extended(batch.numbers, missing, batch.elements[0]),
@@ -48,9 +49,7 @@ def filled(batch: Batch, cutoff: float) -> Batch:
         pbc=_extended(batch.pbc, 1),
         charge=_extended(batch.charge, 1),
         spin=_extended(batch.spin, 1, 1),
-        labels={
-            name: _extended(label, missing if LABELS[name].per_atom else 1) for name, label in batch.labels.items()
-        },
+        labels={name: _extended(label, label_rows[name]) for name, label in batch.labels.items()},
         has={name: _extended(has, 1) for name, has in batch.has.items()},
         weights={name: _extended(weights, 1) for name, weights in batch.weights.items()},
         pairs=padded(pairs, atoms - 1, cutoff, PAIR_STEP),
