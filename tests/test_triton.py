@@ -120,10 +120,8 @@ class Scatter:
 
 def scattered_to_second_order(kernel, rows=9):
     generator = torch.Generator().manual_seed(1)
-    x, y = (
-        torch.randn(shape, generator=generator).double()
-        for shape in [(rows, 8 * kernel.channels), (4, kernel.channels)]
-    )
+    x = torch.randn(rows, 8 * kernel.channels, generator=generator).double()
+    y = torch.randn(4, kernel.channels, generator=generator).double()
     inputs = [x.to(DEVICE).requires_grad_(), y.to(DEVICE).requires_grad_()]
     first, second = torch.randint(4, (2, rows), generator=generator).to(DEVICE)
     found = [list(kernel(4, x=inputs[0], y=inputs[1], first=first.sort().values, second=second).values())]
