@@ -23,6 +23,7 @@ from range_e3.analysis.attention.weights import attention_weights, gate_curve
 from range_e3.evaluation.run import batch_atoms
 from range_e3.md import MdConfig, run_md
 from range_e3.model.force_field import ForceField
+from range_e3.testing.structures import ELEMENTS, STRUCTURES, rattled
 from range_e3.training.trainer import Trainer
 
 # ruff: noqa: F811 (fixtures are imported)
@@ -153,6 +154,17 @@ def test_the_calculator_follows_every_change(build, device):
         lists.append(on_device._staging.skin_list)
     assert [skin_list is not None for skin_list in lists] == [False, True, True, False, True, False, True] + [False] * 3
     assert lists[1] is lists[2]
+
+
+def test_the_calculator_gives_the_same_for_the_structures_of_the_physics_suite(build, device):
+    model = build(elements=ELEMENTS, encode_molecules=True, **TINY)
+    on_device = range_e3.Calculator(copy.deepcopy(model).to(device))
+    for name, atoms in STRUCTURES.items():
+        on_device._staging(Structure.from_atoms(atoms))  # so that the next call is a small step
+        moved = rattled(atoms, seed=0, width=0.01)
+        expected = model(batch_of(moved)).forces
+        np.testing.assert_allclose(on_device.get_forces(moved), expected, atol=1e-9, err_msg=name)
+        assert on_device._staging.skin_list is not None
 
 
 def test_a_step_of_the_calculator_is_one_upload_and_one_wait(build):
