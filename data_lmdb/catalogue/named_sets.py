@@ -11,7 +11,7 @@ import numpy as np
 from data_lmdb.catalogue.downloads import download, download_member
 from data_lmdb.errors import InputError
 from data_lmdb.readers.files import SourceFile, Splitter
-from data_lmdb.readers.formats import read_raw
+from data_lmdb.readers.formats import count_structures, read_raw
 from data_lmdb.spellings import as_number
 from data_lmdb.structure import Structure
 
@@ -41,11 +41,10 @@ def fetch_set(name: str) -> list[SourceFile]:
 
 
 def _ranks(path: Path) -> np.ndarray:  # [structures] the place of each in a fixed random order
-    count = sum(1 for _ in read_raw(path))
-    return np.argsort(np.random.RandomState(SEED).permutation(count))
+    return np.argsort(np.random.RandomState(SEED).permutation(count_structures(path)))
 
 
-def _at_random(path: Path, training: int) -> Splitter:
+def at_random(path: Path, training: int) -> Splitter:
     """The first `training` ranks are for training and validation, and the rest for testing."""
     ranks = _ranks(path)
     if len(ranks) <= training:
@@ -94,7 +93,7 @@ _MD22 = "http://www.quantum-machine.org/gdml/repo/datasets"
 _AQM = "https://zenodo.org/records/10208010/files"
 _CHARGE_TRANSFER = "https://archive.materialscloud.org/records/bk6kw-4b895/files/datasets.tar.gz"
 _BIODIMERS = "https://archive.materialscloud.org/records/405an-d8183/files"
-_MD22_TRAINING = {
+MD22_TRAINING = {
     "Ac-Ala3-NHMe": 6_000,
     "DHA": 8_000,
     "stachyose": 8_000,
@@ -107,13 +106,13 @@ _DIMERS = RemoteFile(f"{_BIODIMERS}/bio_dimers.xyz", _by_distance)
 
 NAMED_SETS: dict[str, list[RemoteFile]] = {
     **{
-        f"md22/{name}": [RemoteFile(f"{_MD22}/md22_{name}.npz", partial(_at_random, training=training))]
-        for name, training in _MD22_TRAINING.items()
+        f"md22/{name}": [RemoteFile(f"{_MD22}/md22_{name}.npz", partial(at_random, training=training))]
+        for name, training in MD22_TRAINING.items()
     },
     "aqm/gas": [RemoteFile(f"{_AQM}/AQM-gas.hdf5", _by_molecule)],
     "aqm/sol": [RemoteFile(f"{_AQM}/AQM-sol.hdf5", _by_molecule)],
-    "nacl": [RemoteFile(_CHARGE_TRANSFER, partial(_at_random, training=4_500), "datasets/NaCl/input.data")],
-    "aumgo": [RemoteFile(_CHARGE_TRANSFER, partial(_at_random, training=4_500), "datasets/AuMgO/input.data")],
+    "nacl": [RemoteFile(_CHARGE_TRANSFER, partial(at_random, training=4_500), "datasets/NaCl/input.data")],
+    "aumgo": [RemoteFile(_CHARGE_TRANSFER, partial(at_random, training=4_500), "datasets/AuMgO/input.data")],
     "biodimers": [_DIMERS, RemoteFile(f"{_BIODIMERS}/bio_dimers_monomers.xyz", _all_training)],
     "biodimers/dimers": [_DIMERS],
 }

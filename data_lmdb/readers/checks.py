@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 from scipy.spatial import KDTree
-from scipy.spatial.distance import pdist
+from scipy.spatial.distance import cdist
 
 from data_lmdb.errors import InputError
 from data_lmdb.labels import check_weights
@@ -41,8 +41,11 @@ def check_values(structure: Structure) -> None:
 def check_geometry(structure: Structure) -> None:
     """Refuse a periodic structure without a cell, and atoms that coincide, also through the cell's faces."""
     is_small_molecule = len(structure.numbers) <= _ALL_PAIRS_ATOMS and not structure.pbc.any()
-    if is_small_molecule and pdist(structure.positions).min(initial=np.inf) >= MIN_DISTANCE:
-        return
+    if is_small_molecule:
+        # `pdist` measures half as many, but takes longer to set out than this takes.
+        is_close = cdist(structure.positions, structure.positions, "sqeuclidean") < MIN_DISTANCE**2
+        if np.count_nonzero(is_close) == len(structure.numbers):  # each atom is close to itself
+            return
     inverse = np.linalg.inv(search_box(structure.cell, structure.pbc))
     heights = 1 / np.linalg.norm(inverse, axis=0)
     fractions = structure.positions @ inverse

@@ -38,6 +38,14 @@ def read_raw(path: Path) -> Iterator[RawStructure | StructureText]:
         yield from reader(path)
 
 
+def count_structures(path: Path) -> int:
+    """An npz archive states its number. Any other file is read through."""
+    if find_reader(path) is not npz.read_raw:
+        return sum(1 for _ in read_raw(path))
+    with _reading(path):
+        return npz.count_structures(path)
+
+
 def find_reader(path: Path) -> Reader:
     """By the file's ending, or else by what ASE takes it for."""
     if not path.exists():

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,9 +38,22 @@ _NEVER_METADATA = (*_GEOMETRY, "perms", "e_unit", "r_unit")
 
 def read_raw(path: Path) -> Iterator[RawStructure]:
     """The structures of an archive in any of the layouts, one row at a time."""
+    with _opened(path) as archived:
+        yield from _structures(path, archived)
+
+
+def count_structures(path: Path) -> int:
+    """From the arrays' headers, without unpacking them."""
+    with _opened(path) as archived:
+        count, _ = _check_shapes(archived, _find_layout(archived))
+    return count
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[dict[str, ArchivedArray]]:
     try:
         with ZipFile(path) as archive, located(str(path)):
-            yield from _structures(path, archived_arrays(archive))
+            yield archived_arrays(archive)
     except InputError:
         raise
     except (BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:

@@ -9,6 +9,8 @@ from numpy.lib import format as npy
 
 from data_lmdb.errors import InputError
 
+BLOCK_BYTES = 2**16  # unpacked at once; each read has a fixed cost of many small rows
+
 
 class ArchivedArray:
     """A .npy member of an open archive, of which only the header has been read."""
@@ -37,10 +39,14 @@ class ArchivedArray:
             yield from self.load()
             return
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        rows_per_block = 1 + BLOCK_BYTES // max(row_bytes, 1)
         with self._archive.open(self._member) as file:
             file.read(self._start)
-            for _ in range(self.shape[0]):
-                yield np.frombuffer(file.read(row_bytes), self.dtype).reshape(self.shape[1:])
+            for start in range(0, self.shape[0], rows_per_block):
+                rows = min(rows_per_block, self.shape[0] - start)
+                block = np.frombuffer(file.read(rows * row_bytes), self.dtype).reshape(rows, *self.shape[1:])
+                for row in range(rows):
+                    yield block[row, ...]  # an array also where a row is one number
 
 
 def archived_arrays(archive: ZipFile) -> dict[str, ArchivedArray]:

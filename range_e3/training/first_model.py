@@ -111,11 +111,12 @@ def predicted_labels(model: ForceField, splits: Splits) -> list[str]:
 
 
 def _checked_set(model: ForceField, name: str, subset: Subset, path: str, passes: Passes) -> Summary:
-    """What the set of this `name` holds, unless the model refuses one of its structures."""
+    """Refuse a structure that the model would get wrong. The summary is empty for the test set, which has no loss."""
 
     def add(summary: Summary, index: int, structure: Structure) -> None:
         model.check(structure, f"{path}, structure {subset.indices[index]} (in the {name} set)")
-        summary.add(structure)
+        if name != "test":
+            summary.add(structure)
 
     return passes.run(f"check of {name}", subset, Summary(), add)
 
