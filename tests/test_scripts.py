@@ -16,6 +16,7 @@ import pytest
 import torch
 import yaml
 from ase.build import molecule
+from scipy.spatial.distance import pdist
 
 import range_e3
 from backbones.kernels.matmul import matmul_each
@@ -42,6 +43,7 @@ SMOKE_RUNS = {
     "make_nacl_rods.py": "test_scripts.py::test_the_rods_are_those_of_the_demo",
     "make_organic_molecules.py": "test_stand_ins.py::test_molecules_span_the_sizes_of_aqm_and_are_split_whole",
     "plot_scan.py": "test_studies.py::test_a_study_runs_what_is_missing_and_shows_what_failed",
+    "rehearse_md22.py": "test_scripts.py::test_the_rehearsal_goes_from_a_name_to_a_finished_epoch",
     "study_curves.py": "test_paper_studies.py::test_curves_on_aumgo",
     "study_cutoff.py": "test_paper_studies.py::test_errors_and_costs",
     "study_dimers.py": "test_paper_studies.py::test_dimers_by_class",
@@ -322,3 +324,29 @@ def test_the_data_benchmarks_phases_deliver_the_generated_energies(tmp_path, kin
 def test_bad_input_gets_a_message(script, files, monkeypatch, words, message):
     monkeypatch.chdir(files)
     assert message in refusal(script(*words.split()))
+
+
+@linux_only
+def test_the_rehearsal_goes_from_a_name_to_a_finished_epoch(tmp_path):
+    recipe = {
+        "model": {"backbone": "schnet", "channels": 4, "layers": 1, "long_range": "none"},
+        "train": {"fused": False},
+    }
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    flags = ["--sets", "DHA", "--scale", "0.003", "--recipe", tmp_path / "recipe.yaml", "--scratch", tmp_path]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(tmp_path / "own cache")}
+    command = [sys.executable, ROOT / "scripts" / "rehearse_md22.py", *flags]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    (title,), _, *rows = rows_of(result.stdout)
+    assert title.startswith("md22/DHA: 209 structures of 56 atoms")
+    assert [row[0] for row in rows[1:6]] == ["download", "conversion", "splits", "survey", "first step"]
+    assert float(rows[6][1]) == pytest.approx(sum(float(row[1]) for row in rows[:6]), abs=0.4)
+    assert not list(tmp_path.rglob("*.npz"))  # a stand-in in the user's cache would be taken for the real set
+
+
+def test_the_rehearsals_molecules_are_those_of_md22():
+    molecule_of = names_in("rehearse_md22.py")["molecule_of"]
+    for name, formula in {"DHA": "C22H32O2", "double-walled_nanotube": "C326H44"}.items():
+        atoms = molecule_of(name)
+        assert atoms.get_chemical_formula() == formula and pdist(atoms.positions).min() > 0.9
