@@ -9,8 +9,9 @@ import torch
 import yaml
 
 import range_e3
-from data_lmdb import InputError, collate, open_data
+from data_lmdb import InputError, Structure, collate, open_data
 from range_e3.model.build import assemble
+from range_e3.physics.priors import PriorFit
 from range_e3.training.survey import Survey, calibrate
 
 THERMAL = 0.025852  # eV at 300 K
@@ -54,6 +55,23 @@ def priors_alone(data):
     return assemble(
         range_e3.ModelConfig(backbone="schnet", channels=4, cutoff=9.0, long_range="none"), calibration, "float64"
     )
+
+
+def test_two_shares_of_the_beads_give_the_priors_of_all_unless_they_disagree(beads):
+    def noted(data, indices):
+        fit = PriorFit()
+        for index in indices:
+            fit.add(index, data[index])
+        return fit
+
+    data, heavier = open_data(beads())[:40], open_data(beads(masses=[9, 9, 9, 9]))
+    merged = noted(data, range(15))
+    merged.merge(noted(data, range(15, 40)))
+    assert merged == noted(data, range(40))
+    with pytest.raises(InputError, match="Structure 40 of the training set: .* other bonds, masses"):
+        merged.merge(noted(heavier, [40]))
+    with pytest.raises(InputError, match="mixes beads and elements"):
+        merged.merge(noted([Structure(numbers=[1], positions=[[0, 0, 0]])], [0]))
 
 
 def test_arrays_are_converted_and_survive_shards_and_xyz(beads, run, tmp_path):

@@ -20,7 +20,9 @@ def test_the_largest_kernels_compile_for_sm_90_without_spills():
     command = [sys.executable, ROOT / "scripts" / "benchmark_kernels.py", "--longest", "4"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    tasks, kernels = ([re.split(r"\s\s+", row) for row in table.splitlines()[1:]] for table in done.stdout.split("\n\n"))
+    tasks, kernels = (
+        [re.split(r"\s\s+", row) for row in table.splitlines()[1:]] for table in done.stdout.split("\n\n")
+    )
     assert [spilled for *_, spilled in kernels] == ["0"] * 4
     assert [task for task, *_ in tasks] == ["inference", "training"]
     for *_, atomic, one_for_each_term in tasks:

@@ -27,10 +27,6 @@ TENSOR_TIMEOUT = timedelta(minutes=30)
 VOTE_SECONDS = 1.0  # between two looks at the other ranks' signals, within a long piece of work
 
 
-class RankLost(ConnectionError):
-    """Another rank has ended, or its node does not answer."""
-
-
 @dataclass(frozen=True)
 class Ranks:
     """This process is `rank` of `size`. Every rank must make the same calls in the same order."""
@@ -54,13 +50,15 @@ class Ranks:
     def sum(self, tensor: Tensor) -> Tensor:
         """Over the ranks, in place."""
         if self.group is not None:
-            dist.all_reduce(tensor, group=self.group)
+            with _noticing_loss():
+                dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def from_leader(self, tensor: Tensor) -> Tensor:
         """The leader's values, in place."""
         if self.group is not None:
-            dist.broadcast(tensor, src=0, group=self.group)
+            with _noticing_loss():
+                dist.broadcast(tensor, src=0, group=self.group)
         return tensor
 
     def gather(self, value: T) -> list[T]:
@@ -155,11 +153,14 @@ class _Vote:
 
 @contextmanager
 def _noticing_loss() -> Iterator[None]:
+    """The rank that has failed tells why. The others' tracebacks would only bury that."""
     try:
         yield
     except RuntimeError as error:  # gloo has no error of its own
-        cause = str(error).splitlines()[0]
-        raise RankLost(f"Another rank has ended or does not answer. The same command continues. ({cause})") from None
+        raise ConnectionError(
+            f"The ranks have lost their connection ({error}). If another one has ended, see its message. "
+            "The same command continues."
+        ) from None
 
 
 def is_first_rank() -> bool:

@@ -42,7 +42,7 @@ class EnergyFit:
         self.rows += other.rows
         self.structures += other.structures
         if len(self.rows) >= ROWS_BEFORE_QR:
-            self.rows = np.linalg.qr(self._matrix(), mode="r").tolist()
+            self.rows = [row.tolist() for row in np.linalg.qr(self._matrix(), mode="r")]
 
     def solve(self, elements: Sequence[int], known: np.ndarray, states_used: Sequence[bool]) -> FittedEnergies:
         """The solution of minimum norm, with the states taking only what composition cannot explain."""

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from range_e3.model.model_file import Checkpoint, save, save_checkpoint
-from range_e3.runs.ranks import RankLost
 from range_e3.runs.signals import Interrupted
 from range_e3.training.activity import block_activity
 from range_e3.training.feed import Feed
@@ -57,8 +56,8 @@ class Loop:
     def run(self) -> None:
         """Until the last epoch, or until the validation loss has stalled.
 
-        A signal or a lost rank shows between two batches, where the step or the validation under way has changed
-        nothing yet. What is saved then is the state after the last whole step.
+        A signal shows after a batch, where the step or the validation under way has changed nothing yet. What is saved
+        then is the state after the last whole step.
         """
         self.saved_at = time.perf_counter()
         self.saved_steps = self.trainer.steps
@@ -67,9 +66,6 @@ class Loop:
         except Interrupted as stop:
             self._save_new_steps()
             raise Interrupted(stop.number, self.trainer.steps) from None
-        except RankLost:
-            self._save_new_steps()
-            raise
 
     def _run_epochs(self) -> None:
         config, progress = self.trainer.config, self.progress
