@@ -26,7 +26,7 @@ from range_e3.model.force_field import ForceField
 from range_e3.report.tables import text_table
 from range_e3.testing.structures import water_box
 from range_e3.training import TrainConfig
-from range_e3.training.soap import REFRESH_STEPS
+from range_e3.training.soap import REFRESH_STEPS, Soap
 from range_e3.training.trainer import Trainer
 
 MODELS: dict[str, dict[str, Any]] = {
@@ -116,6 +116,7 @@ def count_training(model: ForceField, batch: Batch) -> tuple[Count, Count]:
         trainer.update(gradient)
 
     step(batch.to("meta"))  # the first step sets the optimiser up
+    assert isinstance(trainer.optimizer, Soap)
     trainer.optimizer.steps = 2 * REFRESH_STEPS - 2
     return count_call(step, batch), count_call(step, batch)
 

@@ -203,7 +203,7 @@ class Range(LongRange):
         domain.check_endless_fragments(placed)
 
     def _encode(self, batch: Batch, sharing: Sharing) -> tuple[Tensor, Tensor | None]:  # as in `RangeState`
-        encoding = self.masters.new_zeros(len(batch.positions), 0)
+        encoding = self.masters.new_empty(len(batch.positions), 0)
         direction = None
         if self.uses_placement:
             if self.molecules:  # the centroids are then those of molecules, though the masters belong to fragments
