@@ -8,6 +8,8 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from backbones.kernels.torch_private import copy_each
+
 LONGEST_SIDE = 384  # a longer side keeps its own axes: its eigenvectors would cost more than they gain
 LAUNCH_COST = 500_000_000  # the `Stack.cost` that takes a GPU about as long as the launches for one more stack
 ALIGNMENT = 64  # elements; the rounding of a matrix product can depend on its operands' alignment
@@ -76,16 +78,19 @@ class Stacking:
     """
 
     def __init__(self, weights: Sequence[Tensor], pad: bool) -> None:
+        self.pad = pad
+        self.sizes = [weight.numel() for weight in weights]
         self.stacks = [Stack([group]) for group in _groups(weights)]
         if pad:
             self.stacks = _merged(self.stacks)
         self.lengths = [stack.shape.numel() + -stack.shape.numel() % ALIGNMENT for stack in self.stacks]
 
-        places = torch.empty(sum(weight.numel() for weight in weights), dtype=torch.int64)
+        places = torch.empty(sum(self.sizes), dtype=torch.int64)
         for stack, indices in zip(self.stacks, self.views(torch.arange(sum(self.lengths))), strict=True):
             for group in stack.groups:
                 places[group.sources] = stack.part(group, indices)
         self.places = places.to(weights[0].device)  # [weights], in the packed vector
+        self.starts = [int(of_weight[0]) for of_weight in places.split(self.sizes)]
 
     def views(self, packed: Tensor) -> list[Tensor]:  # [packed] → [matrices, rows, columns] for each stack
         """They share their memory with `packed`."""
@@ -94,11 +99,21 @@ class Stacking:
 
     def pack(self, vector: Tensor, out: Tensor) -> None:  # [weights], [packed]
         """Write `vector` into `out`, whose padding stays as it is."""
-        out.scatter_(0, self.places, vector)
+        if self.pad:
+            out.scatter_(0, self.places, vector)
+        else:
+            copy_each(self._slices(out), vector.split(self.sizes))
 
     def unpack(self, packed: Tensor, out: Tensor) -> None:  # [packed], [weights]
         """The inverse of `pack`."""
-        torch.index_select(packed, 0, self.places, out=out)
+        if self.pad:
+            torch.index_select(packed, 0, self.places, out=out)
+        else:
+            copy_each(out.split(self.sizes), self._slices(packed))
+
+    def _slices(self, packed: Tensor) -> list[Tensor]:
+        """Without padding, each weight is one slice, and the CPU copies those faster than it follows an index."""
+        return [packed.narrow(0, start, size) for start, size in zip(self.starts, self.sizes, strict=True)]
 
 
 def shaped_like(weights: Sequence[Tensor], vector: Tensor) -> list[Tensor]:
