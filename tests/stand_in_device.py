@@ -1,12 +1,15 @@
 """A device for machines without a GPU. Its tensors hold real values, and it refuses what CUDA refuses."""
 
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from backbones.kernels.torch_private import tensors_in
+from range_e3.inference import predictor
 
 NAME = "lazy"  # every build of torch knows this kind of device, and nothing else here uses it
 aten = torch.ops.aten
@@ -176,6 +179,43 @@ def stand_in():
         mock.patch("torch.as_tensor", built_on_the_host(torch.as_tensor)),
     ):
         yield NAME
+
+
+class ImitatedGraph(TorchDispatchMode):
+    """As `torch.cuda.CUDAGraph`, it repeats the operations that it saw on the memory that they had, without Python."""
+
+    def capture_begin(self, pool, capture_error_mode):
+        self.steps = []
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+
+    def pool(self):
+        return None
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        results = operation(*arguments, **options or {})
+        self.steps.append((operation, arguments, options or {}, results))
+        return results
+
+    def replay(self):
+        with torch.no_grad():
+            for operation, arguments, options, results in self.steps:
+                if not operation.is_view and torch.Tag.inplace_view not in operation.tags:
+                    repeated = operation(*arguments, **options)
+                    for kept, new in zip(tensors_in(results), tensors_in(repeated), strict=True):
+                        kept.copy_(new)
+
+
+def imitate_graphs(monkeypatch):
+    """Let the stand-in take a GPU's way through the predictor and the trainer."""
+    monkeypatch.setattr("torch.cuda.CUDAGraph", ImitatedGraph)
+    monkeypatch.setattr("torch.cuda.device", nullcontext)
+    monkeypatch.setattr("torch.cuda.stream", nullcontext)
+    monkeypatch.setattr("backbones.kernels.tape.graph._capturing_stream", lambda device: None)
+    for table in (predictor.MOST_PAIRS, predictor.PAIR_STEPS):
+        monkeypatch.setitem(table, NAME, table["cuda"])
 
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -70,7 +70,7 @@ class Predictor:
         pairs = padded(batch.pairs, last_atom, self.model.config.cutoff, PAIR_STEPS[batch.positions.device.type])
         with self._lock:
             self._forget_another_system(batch, stress)
-            if batch.positions.is_cuda:
+            if not batch.positions.is_cpu:
                 return self.graphs(partial(self.model, stress=stress), replace(batch, pairs=pairs))
             tape = self._tape_for(batch, pairs, stress) if self.repeatable else None
             if tape is not None:

@@ -55,7 +55,7 @@ class Trainer:
         self.averaged_weights: list[Tensor] = [weight for weight in self.average.parameters() if weight.requires_grad]
         self.optimizer = OPTIMIZERS[config.optimizer](self.weights, config.weight_decay)
         self.steps = 0
-        replays = model.device.type == "cuda" and config.fused and can_be_filled(model, self.loss)
+        replays = model.device.type != "cpu" and config.fused and can_be_filled(model, self.loss)
         self.graphs = Graphs(PATIENCE) if replays else None
 
     @property
