@@ -1,14 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+OLDEST_TRITON := .venv/oldest-triton
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test gpu-check lint cluster
+.PHONY: demo test test-oldest-triton gpu-check lint cluster
 
 demo: $(INSTALLED)
 	$(BIN)/range-e3 demo
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
+
+# Its interpreter needs an older NumPy. Both stand in a folder of their own, which comes first on the path.
+test-oldest-triton: $(INSTALLED)
+	test -d $(OLDEST_TRITON) || $(BIN)/python -m pip install --no-deps --target $(OLDEST_TRITON) triton==3.6.0 "numpy<2.4"
+	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) -m triton
 
 # It installs nothing, since a GPU's node often has no network. Without .venv, it takes $(PYTHON) as that is.
 gpu-check:

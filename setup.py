@@ -34,7 +34,7 @@ setup(
         "scipy>=1.13",
         "simpleeval>=1",
         "tabulate>=0.9",
-        "torch>=2.11",
+        "torch>=2.11,<2.15",
         "tqdm>=4.66",
         "vesin>=0.7,<0.8",
     ],

@@ -28,7 +28,7 @@ from range_e3.report.tables import text_table
 from range_e3.testing.structures import water_box
 
 HOPPER = GPUTarget("cuda", 90, 32)
-MASTERS = {"masters": 3, "heads": 8, "master_channels": 128, "master_degree": 2}
+MASTERS: dict[str, Any] = {"masters": 3, "heads": 8, "master_channels": 128, "master_degree": 2}
 
 
 class Launch(NamedTuple):

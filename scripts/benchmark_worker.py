@@ -370,14 +370,13 @@ def main() -> None:
         arrived = time.perf_counter()
         if request != previous_request:
             previous_request = request
-            if on_gpu:  # the other contenders need that memory
-                step = result = None
-                torch.cuda.empty_cache()
-            step = prepare(contender(), **json.loads(request))
+            workload = json.loads(request)
+            step = prepare(contender(), **workload)
             Path("/proc/self/clear_refs").write_text("5")  # building the model does not count towards the peak
             if on_gpu:
+                torch.cuda.empty_cache()  # the other contenders need what the last workload took
                 torch.cuda.reset_peak_memory_stats(device)
-        seconds, result = repeat(step, device, period(package, json.loads(request)["task"], device))
+        seconds, result = repeat(step, device, period(package, workload["task"], device))
         answer = {
             "seconds": seconds,
             "turn_seconds": time.perf_counter() - arrived,

@@ -107,6 +107,27 @@ def test_a_search_on_a_gpu_matches_ase(monkeypatch, atoms, cutoff):
     assert as_set(*pairs.tensors()) == as_set(*neighbor_list("ijS", atoms, cutoff))[::2]
 
 
+@pytest.mark.parametrize("fault", [None, "raises", "loses a pair"])
+def test_a_gpus_search_gives_way_to_the_hosts_if_it_fails(monkeypatch, caplog, fault):
+    on_host, asked = search._vesin_pairs, []
+
+    def faulty(batch, cutoff, device=None):
+        pairs = on_host(batch, cutoff)
+        if device is None:
+            return pairs
+        asked.append(device)
+        if fault == "raises":
+            raise RuntimeError("nvrtc: error")
+        return pairs.pick(torch.arange(1, len(pairs))) if fault else pairs
+
+    for name, value in {"CUDA_ATOMS": 0, "_gpu_failures": [], "_checked_kinds": set(), "_vesin_pairs": faulty}.items():
+        monkeypatch.setattr(search, name, value)
+    batch = collate([gas(2, (True, True, False))])
+    for _ in range(2):
+        assert len(search.search_pairs(batch, CUTOFF, torch.device("cuda"))) == len(on_host(batch, CUTOFF))
+    assert (len(asked), len(caplog.records)) == ((1, 1) if fault else (2, 0))
+
+
 @pytest.mark.parametrize("pbc", [(True, False, True), (True, True, True)], ids=str)
 def test_no_distance_changes_by_more_than_the_bound(pbc):
     start = collate([gas(5, pbc)])

@@ -15,6 +15,8 @@ from backbones.kernels.matmul import matmul_each
 from backbones.layers.norm import LayerNorm
 from range_e3.long_range.masters.invariants import Invariants
 
+pytestmark = pytest.mark.triton
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

@@ -1,5 +1,6 @@
 """Half neighbour lists that never truncate, from vesin or torch-cluster."""
 
+import logging
 from importlib.util import find_spec
 from typing import Literal
 
@@ -14,8 +15,14 @@ from data_lmdb.neighbours.limits import MAX_COORDINATE, MAX_NEIGHBOURS, check_se
 from data_lmdb.structure import Structure
 from data_lmdb.upload import upload
 
+logger = logging.getLogger(__name__)
+
 THREADED_ATOMS = 5_000  # smaller searches end too soon to share among threads
 CUDA_ATOMS = 500  # in a structure, on average; the host searches smaller ones in less time
+CHECK_TOLERANCE = 1e-4  # Å
+
+_gpu_failures: list[Exception] = []
+_checked_kinds: set[tuple[bool, ...]] = set()  # pbc flags
 
 
 def find_pairs(
@@ -50,12 +57,38 @@ def check_neighbours(structure: Structure, cutoff: float) -> None:
 
 def is_searched_on(device: torch.device, batch: Batch) -> bool:
     """Whether `search_pairs` leaves the search to this device, and not to the host."""
-    return device.type == "cuda" and len(batch.positions) >= CUDA_ATOMS * len(batch)
+    return device.type == "cuda" and len(batch.positions) >= CUDA_ATOMS * len(batch) and not _gpu_failures
 
 
 def search_pairs(batch: Batch, cutoff: float, device: torch.device) -> Pairs:
     """vesin's pairs, without fragments. They stay where they were found: on the `device`, or on the host."""
-    on_device = is_searched_on(device, batch)
+    if is_searched_on(device, batch):
+        try:
+            return _checked_gpu_pairs(batch, cutoff, device)
+        except RuntimeError as error:  # vesin compiles its kernels with whichever NVRTC it finds
+            _gpu_failures.append(error)
+            logger.warning("The neighbour search failed on the GPU, so it runs on the host: %s", error)
+    return _vesin_pairs(batch, cutoff)
+
+
+def _checked_gpu_pairs(batch: Batch, cutoff: float, device: torch.device) -> Pairs:
+    """The first list for each kind of periodicity is compared with the host's, since a lost pair would not show."""
+    pairs = _vesin_pairs(batch, cutoff, device)
+    kinds = set(map(tuple, batch.pbc.tolist()))
+    if not kinds <= _checked_kinds:
+        host = batch.to("cpu")
+        lists = (pairs.to("cpu"), _vesin_pairs(host, cutoff))
+        # Σ (cutoff - r), to which a pair on the very edge adds nothing.
+        found, expected = (np.sum(cutoff - each.lengths(host)) for each in lists)
+        if abs(found - expected) > CHECK_TOLERANCE:
+            raise RuntimeError("its pairs differed from the host's")
+        _checked_kinds.update(kinds)
+    return pairs
+
+
+def _vesin_pairs(batch: Batch, cutoff: float, device: torch.device | None = None) -> Pairs:
+    """On the host, unless a `device` is given."""
+    on_device = device is not None
     all_indices, all_shifts = [], []
     for index, (atoms, positions, cell, pbc) in enumerate(batch.geometries()):
         with located(f"Structure {index} of the batch"):

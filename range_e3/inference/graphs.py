@@ -37,8 +37,9 @@ class Graphs:
         if self.repeatable and self.recordings.is_due(layout) and _is_finite(plain):
             try:
                 self.recordings.keep(layout, self._checked_graph(function, batch, further, plain))
-            except (Unrepeatable, RuntimeError) as reason:  # the second is CUDA's, also for a lack of memory
-                logger.debug("This model runs without CUDA graphs: %s.", reason)
+            except (Unrepeatable, RuntimeError) as reason:  # the second is a fault, or a lack of memory
+                level = logging.DEBUG if isinstance(reason, Unrepeatable) else logging.WARNING
+                logger.log(level, "This model runs without CUDA graphs: rightly, but more slowly. (%s)", reason)
                 self.repeatable = False
                 self.recordings.forget()
         return plain
@@ -50,7 +51,7 @@ class Graphs:
         replayed = graph([*batch.tensors(), *further])
         for found, expected in zip(tensors_in(replayed), tensors_in(plain), strict=True):
             if not torch.dist(found, expected) <= TOLERANCE * (expected.norm() + 1):
-                raise Unrepeatable("a graph gave other results than the model")
+                raise RuntimeError("a graph gave other results than the model")
         return graph
 
 

@@ -62,8 +62,8 @@ class TritonCompiled(Compiled):
         for part, function, used in zip(self.passes, self.functions, self.used_indices, strict=True):
             length = run_length if part.kept else 1
             indices = [loop.indices[at] for at in used]
-            arguments = [loop.rows, length, *inputs, *outputs.values(), *indices, *_order_of(part, loop)]
-            function.launch(self.tiling.grid(loop.rows, length), arguments, WARPS)
+            tensors = [*inputs, *outputs.values(), *indices, *_order_of(part, loop)]
+            function.launch(self.tiling.grid(loop.rows, length), [loop.rows, length, *tensors], WARPS)
         return list(outputs.values())
 
     def _check_once(self, device: torch.device) -> None:
