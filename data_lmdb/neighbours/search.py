@@ -18,7 +18,7 @@ from data_lmdb.upload import upload
 logger = logging.getLogger(__name__)
 
 THREADED_ATOMS = 5_000  # smaller searches end too soon to share among threads
-CUDA_ATOMS = 500  # in a structure, on average; the host searches smaller ones in less time
+CUDA_ATOMS = 500  # in a structure, on average; smaller ones are too little work for a GPU's launches
 CHECK_TOLERANCE = 1e-4  # Å
 
 _gpu_failures: list[Exception] = []

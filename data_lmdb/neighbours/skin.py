@@ -23,7 +23,7 @@ from data_lmdb.neighbours.fragments import (
 from data_lmdb.neighbours.search import search_pairs
 from data_lmdb.upload import upload
 
-HOST_PAIRS = 3_000  # up to so many, NumPy picks those within the cutoff in less time than a GPU's launches take
+HOST_PAIRS = 3_000  # up to so many, NumPy picks those within the cutoff, which spares a GPU ten launches and a wait
 
 
 class SkinList:
