@@ -169,7 +169,10 @@ class DomainSurvey:
 
     def add(self, structure: Structure) -> None:
         """Widen the domain to hold `structure`."""
-        shape = shape_of(structure, self.cutoff)
+        geometry = Structure(
+            numbers=structure.numbers, positions=structure.positions, cell=structure.cell, pbc=structure.pbc
+        )
+        shape = shape_of(geometry, self.cutoff)  # without the labels, which it would collate for nothing
         self.structures += 1
         if shape.is_one_molecule:
             self.single_molecules += 1
