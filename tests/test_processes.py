@@ -29,6 +29,7 @@ from range_e3.runs.ranks import Ranks, connected_ranks, own_device_name
 from range_e3.training import DataConfig, RunConfig, TrainConfig
 from range_e3.training import run as training_run
 from range_e3.training.feed import Feed
+from range_e3.training.passes import Passes
 from range_e3.training.survey import Survey, calibrate
 from range_e3.training.trainer import Trainer
 
@@ -90,7 +91,7 @@ def unlike_structures():
 
 # What ranks do together. One launch serves several tests, since it takes seconds.
 TOGETHER = """
-import itertools, pickle, signal, sys, data_lmdb, range_e3
+import copy, itertools, pickle, signal, sys, data_lmdb, range_e3
 from range_e3.evaluation import measure
 from range_e3.runs.ranks import join_ranks
 from range_e3.runs.signals import Interrupted
@@ -138,6 +139,7 @@ with join_ranks("cpu") as (ranks, _):
             stopped = Passes(heeding)
             Survey(unlike, 3.0, note_and_signal, stopped)
     except Interrupted:
+        found["record"] = copy.deepcopy(stopped.record)
         found["calibration"] = calibrate(Survey(unlike, 3.0, note_and_signal, Passes(ranks, stopped.record)))
     try:
         with ranks.heeding_signals() as heeding:
@@ -183,6 +185,12 @@ def test_ranks_survey_each_structure_once_across_a_signal_and_find_the_calibrati
         assert replace(found["calibration"], **fitted) == alone
         for name, values in fitted.items():
             assert getattr(found["calibration"], name) == pytest.approx(values, rel=1e-11, abs=1e-14)
+
+
+def test_another_number_of_ranks_begins_an_unfinished_pass_again(together):
+    record, data = together[0]["record"], unlike_structures()
+    assert len(record.stopped["survey"]) == len(together)
+    assert calibrate(Survey(data, 3.0, passes=Passes(record=record))) == calibrate(Survey(data, 3.0))
 
 
 def test_every_rank_learns_the_marks_the_overlap_and_the_first_refusal_of_all_shares(together):
