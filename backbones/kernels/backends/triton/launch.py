@@ -16,6 +16,7 @@ from backbones.kernels.backends.triton.source import TritonEmitter
 from backbones.kernels.program import Loop
 from backbones.kernels.torch_private import zero_each
 
+REGISTERS = 255  # all that a thread can have
 SAMPLE_RUN_LENGTH = 2
 TOLERANCE = {
     torch.float32: 1e-3,
@@ -37,7 +38,7 @@ class TritonCompiled(Compiled):
         self.passes = plan_passes(self.program, self.unsorted)
         single = self.dtype == torch.float32
         emitters = [TritonEmitter(part, self.channels, single, self.accumulated) for part in self.passes]
-        self.functions = [TritonFunction(emitter.source(self.title)) for emitter in emitters]
+        self.functions = [TritonFunction(emitter.source(self.title), REGISTERS) for emitter in emitters]
         return "\n".join(function.source for function in self.functions)
 
     def build(self, source: str) -> None:
