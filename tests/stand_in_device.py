@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from backbones.kernels.tape.recording import shape_depends_on_values
 from backbones.kernels.torch_private import tensors_in
 from range_e3.inference import predictor
 
@@ -15,7 +16,7 @@ NAME = "lazy"  # every build of torch knows this kind of device, and nothing els
 aten = torch.ops.aten
 COPIES = {aten._to_copy.default, aten.copy_.default}
 TAKE_INDICES_FROM_THE_HOST = {aten.index.Tensor, aten.index_put.default, aten.index_put_.default}
-TELL_THE_HOST = {aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default, aten._unique2.default}
+TELL_THE_HOST = {aten._local_scalar_dense.default, aten.equal.default}
 
 traffic = Counter()  # the host's "uploads" and "waits"
 
@@ -118,7 +119,11 @@ def run(operation, arguments, options):
         traffic["uploads" if ends_on_device else "waits"] += 1
     elif on_host and target is None:
         refuse_mixed_devices(operation, arguments, on_host)
-    elif operation in TELL_THE_HOST or (operation in COPIES and not ends_on_device):
+    elif (
+        shape_depends_on_values(operation, [tensor.on_cpu for tensor in on_device])
+        or operation in TELL_THE_HOST
+        or (operation in COPIES and not ends_on_device)
+    ):
         traffic["waits"] += 1
 
     results = operation(*host_arguments, **host_options)

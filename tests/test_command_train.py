@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import ase.io
 import numpy as np
 import pytest
 import torch
@@ -147,3 +148,21 @@ def test_the_demo_reports_each_model_and_plots(run, tmp_path, monkeypatch):
     status, out, _ = run("demo", "--epochs", 1)
     assert status == 0 and "xTB" in out and "\nlocal " in out and "\nRANGE " in out and "\nequivariant " in out
     assert (tmp_path / "demo-2/energy_curve.png").stat().st_size
+
+
+def test_a_run_that_diverges_in_its_first_validation_leaves_its_folder_to_other_options(train, monkeypatch):
+    with monkeypatch.context() as diverging:
+        diverging.setattr("range_e3.training.loop.validate", lambda *_: (float("nan"), None))
+        assert "Lower train.learning_rate" in train("--train.learning_rate", 0.5)[2]
+    assert train()[0] == 0
+
+
+def test_a_kept_survey_does_not_outlive_a_further_label(train, data, tmp_path, monkeypatch):
+    frames, path = ase.io.read(data, ":"), tmp_path / "frames.xyz"
+    monkeypatch.setattr("range_e3.training.loop.validate", lambda *_: (float("nan"), None))
+    ase.io.write(path, frames)
+    assert ["Using the survey" in train(source=path)[2] for _ in range(2)] == [False, True]
+    for atoms in frames:
+        atoms.calc.results["dipole"] = np.ones(3)
+    ase.io.write(path, frames)
+    assert "Using the survey" not in train(source=path)[2]

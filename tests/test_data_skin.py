@@ -187,8 +187,11 @@ def test_the_host_remembers_a_batch_until_it_is_changed():
         assert replace(batch, numbers=batch.numbers + 1).layout() == batch.layout()
 
 
-def test_torch_cluster_is_not_chosen_without_cuda(monkeypatch):
-    cluster = pytest.importorskip("torch_cluster")
-    for version, has_cuda in ((-1, False), (12080, True)):
-        monkeypatch.setattr(cluster, "cuda_version", version)
-        assert search._cluster_has_cuda() == has_cuda
+@pytest.mark.parametrize(("cuda_version", "is_chosen"), [(-1, False), (12080, True)])
+def test_torch_cluster_is_chosen_on_a_gpu_only_if_it_was_built_with_cuda(monkeypatch, cuda_version, is_chosen):
+    monkeypatch.setattr(pytest.importorskip("torch_cluster"), "cuda_version", cuda_version)
+    calls, cluster_pairs = [], search._cluster_pairs
+    monkeypatch.setattr(search, "_cluster_pairs", lambda *arguments: calls.append(1) or cluster_pairs(*arguments))
+    batch = collate([gas(1, (False, False, False))])
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    assert len(find_pairs(batch, CUTOFF)) > 0 and bool(calls) == is_chosen

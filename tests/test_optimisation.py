@@ -98,3 +98,14 @@ def test_a_step_that_diverges_leaves_the_weights_alone(build, batch, loss, slope
     with pytest.raises(TrainingDiverged, match="at step 1"):
         trainer.step([batch])
     assert torch.equal(torch.nn.utils.parameters_to_vector(trainer.weights), before)
+
+
+@pytest.mark.parametrize("optimizer", ["soap", "adam"])
+def test_a_transposed_weight_and_an_empty_one_are_trained_like_any_other(build, optimizer):
+    model = build()
+    model.long_range.empty = torch.nn.Parameter(torch.zeros(0, 4, dtype=torch.float64))
+    model.long_range.transposed = torch.nn.Parameter(torch.zeros(3, 3, dtype=torch.float64).T)
+    trainer = Trainer(model, TrainConfig(optimizer=optimizer), total_steps=10)
+    gradients = torch.autograd.grad(model.long_range.transposed[0, 1], trainer.weights, materialize_grads=True)
+    trainer.update(torch.cat([gradient.flatten() for gradient in gradients]))
+    assert model.long_range.transposed.nonzero().tolist() == [[0, 1]]

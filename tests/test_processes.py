@@ -466,8 +466,10 @@ def test_a_kept_survey_serves_only_the_same_data_and_model_options(run, recipe, 
         return bool(surveyed)
 
     assert surveys() and not surveys("--train.learning_rate", 0.1)
-    (tmp_path / "run/survey.json").write_text('{"key": ')
-    assert surveys()
+    kept = tmp_path / "run/survey.json"
+    for damaged in ('{"key": ', kept.read_text().replace('"rows"', '"rowz"')):
+        kept.write_text(damaged)
+        assert surveys()
     assert surveys("--data.train", tmp_path / "changed")
     assert surveys("--data.train", tmp_path / "changed", "--model.cutoff", 2.5)
     warm = ["--train.warm_start", tmp_path / "0.safetensors"]

@@ -34,7 +34,7 @@ class Graphs:
         if graph is not None:
             return graph([*batch.tensors(), *further])
         plain = function(batch, *further)
-        if self.repeatable and self.recordings.is_due(layout) and _is_finite(plain):
+        if self.repeatable and self.recordings.is_due(layout) and is_finite(plain):
             try:
                 self.recordings.keep(layout, self._checked_graph(function, batch, further, plain))
             except (Unrepeatable, RuntimeError) as reason:  # the second is a fault, or a lack of memory
@@ -55,5 +55,6 @@ class Graphs:
         return graph
 
 
-def _is_finite(results: Any) -> bool:
+def is_finite(results: Any) -> bool:
+    """Whether all tensors among the nested `results` are, so that a recording can be checked against them."""
     return all(part.isfinite().all() for part in tensors_in(results))

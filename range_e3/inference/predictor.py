@@ -14,7 +14,7 @@ from torch import Tensor
 from backbones.kernels.tape import Tape, Unrepeatable
 from backbones.kernels.torch_private import tensor_slots, tensors_in
 from data_lmdb import Batch
-from range_e3.inference.graphs import Graphs
+from range_e3.inference.graphs import Graphs, is_finite
 from range_e3.inference.padding import PaddedPairs, padded
 from range_e3.inference.recordings import PATIENCE, Recordings
 from range_e3.long_range.masters.network import is_dense
@@ -108,8 +108,8 @@ class Predictor:
     def _checked_tape(self, batch: Batch, pairs: PaddedPairs, stress: bool) -> Tape | None:
         # This also fills the model's caches, whose use of NumPy a recording would take for a way out.
         plain = self.model(replace(batch, pairs=pairs), stress)
-        if not all(part.isfinite().all() for part in tensors_in(plain)):
-            return None  # nothing to check against
+        if not is_finite(plain):
+            return None
         other_pairs = pairs.rolled().map(Tensor.clone)  # a tape keeps its inputs, and writes to them
         other = replace(_displaced(batch), pairs=other_pairs)
         try:

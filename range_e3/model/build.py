@@ -1,6 +1,7 @@
 """From options to a model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from math import inf
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from ase.data import chemical_symbols
 from backbones import BACKBONES
 from backbones.kernels import set_fused
 from data_lmdb import InputError
+from data_lmdb.neighbours.fragments import longest_link
 from data_lmdb.species import is_bead, is_known
 from range_e3.long_range import BLOCKS
 from range_e3.model.calibration import Calibration
@@ -58,6 +60,16 @@ def assemble(
         torch.default_generator.manual_seed(seed)
         backbone = BACKBONES.create(config.backbone, config.backbone_options, supplied)
         long_range = BLOCKS.create(config.long_range, config.block_options, supplied | {"backbone": backbone})
+    if long_range.molecules:
+        _require_bonds_within(config.cutoff, calibration.elements)
     model = ForceField(config, calibration, backbone, long_range)
     set_fused(model, fused)
     return model.to(getattr(torch, dtype)).eval()
+
+
+def _require_bonds_within(cutoff: float, atomic_numbers: Sequence[int]) -> None:
+    """Molecules are found among the backbone's pairs, so those must hold every bond, however stretched."""
+    longest = longest_link(atomic_numbers)
+    if longest > cutoff:
+        needs = "atoms, not beads" if longest == inf else f"a cutoff of {longest:.1f} Å for these elements' bonds"
+        raise InputError(f"A block that finds molecules needs {needs}. With masters, leave encode_molecules out.")

@@ -102,7 +102,8 @@ class Ranks:
         """The `items`, until some rank has had a signal. Then every rank raises `Interrupted`.
 
         The ranks may have unlike numbers of items, and wait for one another only after their last. The work on an item
-        must not involve other ranks.
+        must not involve other ranks. A vote needs all ranks, and a rank that has finished votes again as long as any
+        says that it is busy. So all cast the same number of votes.
         """
         vote = None
         voted_at = time.monotonic()

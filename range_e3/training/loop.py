@@ -110,6 +110,8 @@ class Loop:
         loss, errors = validate(trainer.average, self.splits.valid, trainer.loss, trainer.ranks, trainer.config.workers)
         progress.epochs += 1
         if not math.isfinite(loss):
+            if self.monitor is not None and progress.best_loss is None:  # so that other options may use the folder
+                self.folder.checkpoint.unlink(missing_ok=True)
             raise TrainingDiverged(f"The validation loss is not finite after epoch {progress.epochs}.")
         if progress.best_loss is None or loss < progress.best_loss:
             progress.best_loss = loss

@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from data_lmdb import DataSource, InputError
-from data_lmdb.labels import ESSENTIAL_LABELS
+from data_lmdb import LABELS, DataSource, InputError
 from data_lmdb.loading.opening import listed
 from data_lmdb.store.shard import file_sha256
 from range_e3.evaluation import measure
@@ -102,9 +101,9 @@ def run_training(config: RunConfig, in_memory: Mapping[str, DataSource] | None =
             ranks.on_leader(claim_folder)
             ranks = stack.enter_context(ranks.heeding_signals())
         else:
-            fingerprint = splits.fingerprint(ESSENTIAL_LABELS)
+            survey_key = _survey_key(config, splits)
             ranks = stack.enter_context(ranks.heeding_signals())
-            checkpoint = _begin(folder, config, splits, fingerprint, ranks, claim_folder)
+            checkpoint = _begin(folder, config, splits, survey_key, ranks, claim_folder)
         progress = Progress(**checkpoint.values)
         ranks.on_leader(lambda: folder.rewind(progress.epochs))
 
@@ -136,12 +135,12 @@ def _begin(
     folder: RunFolder,
     config: RunConfig,
     splits: Splits,
-    fingerprint: str,
+    survey_key: str,
     ranks: Ranks,
     claim_folder: Callable[[], None],
 ) -> Checkpoint:
-    """The first model. Data that is refused leaves no folder. The `fingerprint` covers the essential labels."""
-    passes = Passes(ranks, ranks.on_leader(lambda: folder.read_survey(_survey_key(config, fingerprint))))
+    """The first model. Data that is refused leaves no folder."""
+    passes = Passes(ranks, ranks.on_leader(lambda: folder.read_survey(survey_key)))
     if passes.record.finished or passes.record.stopped:
         logger.info("Using the survey in %s.", folder.survey)
 
@@ -157,17 +156,16 @@ def _begin(
         raise
     ranks.on_leader(save_survey)
     ranks.on_leader(lambda: folder.start(config, splits))
-    labels = predicted_labels(model, splits)
-    if not set(labels) <= set(ESSENTIAL_LABELS):
-        fingerprint = splits.fingerprint(labels)
+    fingerprint = splits.fingerprint(predicted_labels(model, splits))
     return Checkpoint(model, tensors={}, values={"data": fingerprint})
 
 
-def _survey_key(config: RunConfig, fingerprint: str) -> str:
+def _survey_key(config: RunConfig, splits: Splits) -> str:
     """The options of the optimisation are left out, so a run that has diverged may start again with others."""
     options = {name: value for name, value in config.identity().items() if name.startswith(("data.", "model."))}
     warm_start = config.train.warm_start and file_sha256(model_path(config.train.warm_start))
-    return hashlib.sha256(json.dumps([SURVEY_VERSION, fingerprint, options, warm_start]).encode()).hexdigest()
+    dependencies = [SURVEY_VERSION, splits.fingerprint(list(LABELS)), options, warm_start]
+    return hashlib.sha256(json.dumps(dependencies).encode()).hexdigest()
 
 
 def _resume(folder: RunFolder, config: RunConfig, splits: Splits) -> Checkpoint:

@@ -1,5 +1,6 @@
 """The files of one training run. Only the leading rank writes them."""
 
+import hashlib
 import io
 import json
 from contextlib import suppress
@@ -91,14 +92,14 @@ class RunFolder(ResumableFolder):
     def read_survey(self, key: str) -> Record:
         """What an earlier start with the same `key` has surveyed, or an empty record."""
         with suppress(FileNotFoundError, ValidationError):  # a damaged file only costs the time to survey again
-            record = TypeAdapter(Record).validate_json(self.survey.read_bytes())
-            if record.key == key:
+            checksum, record = TypeAdapter(tuple[str, Record]).validate_json(self.survey.read_bytes())
+            if record.key == key and checksum == _checksum(record):
                 return record
         return Record(key)
 
     def write_survey(self, record: Record) -> None:
         """For a later start, if the run ends before its first checkpoint."""
-        write_whole(self.survey, json.dumps(vars(record)).encode())
+        write_whole(self.survey, json.dumps([_checksum(record), vars(record)]).encode())
 
     def start(self, config: RunConfig, splits: Splits) -> None:
         """Write the options and the indices of each set."""
@@ -126,6 +127,10 @@ class RunFolder(ResumableFolder):
         """The rows of the log, without one that a kill has cut short."""
         lines = self.log.read_text(encoding="utf-8").splitlines(keepends=True) if self.log.is_file() else []
         return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def _checksum(record: Record) -> str:
+    return hashlib.sha256(json.dumps(vars(record)).encode()).hexdigest()
 
 
 def _is_of_version_1(stored: dict[str, Any]) -> bool:

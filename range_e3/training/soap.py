@@ -36,6 +36,7 @@ class Soap:
     """
 
     def __init__(self, weights: Sequence[Tensor], weight_decay: float = 0.0) -> None:
+        weights = [weight for weight in weights if weight.numel() > 0]
         self.weights = weights
         self.matrices = [weight for weight in weights if weight.ndim >= 2]
         self.weight_decay = weight_decay

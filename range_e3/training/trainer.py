@@ -45,14 +45,16 @@ class Trainer:
     ) -> None:
         if config.freeze_backbone:
             model.backbone.requires_grad_(False)
+        for weight in model.parameters():  # the optimisers take each weight's gradient as a piece of one vector
+            weight.data = weight.data.contiguous()
         self.model = model.train()
         self.config = config
         self.total_steps = total_steps
         self.ranks = ranks
         self.loss = loss or LossConfig({}).build(model)
         self.average = copy.deepcopy(model).eval()
-        self.weights: list[Tensor] = [weight for weight in model.parameters() if weight.requires_grad]
-        self.averaged_weights: list[Tensor] = [weight for weight in self.average.parameters() if weight.requires_grad]
+        self.weights = _trained_weights(model)
+        self.averaged_weights = _trained_weights(self.average)
         self.optimizer = OPTIMIZERS[config.optimizer](self.weights, config.weight_decay)
         self.steps = 0
         replays = model.device.type != "cpu" and config.fused and can_be_filled(model, self.loss)
@@ -152,3 +154,7 @@ class Trainer:
             return 0.0
         parts = torch.autograd.grad(value, self.weights, materialize_grads=True)
         return parameters_to_vector([part.contiguous() for part in parts])
+
+
+def _trained_weights(model: ForceField) -> list[Tensor]:
+    return [weight for weight in model.parameters() if weight.requires_grad]

@@ -12,7 +12,6 @@ from backbones import SCALAR, Backbone, Edges, Features, LayerOutput
 from backbones.layers.norm import LayerNorm
 from backbones.linear import Linear
 from data_lmdb import Batch, Fragments, InputError, find_pairs
-from data_lmdb.neighbours.fragments import longest_link
 from range_e3.long_range.base import LongRange
 from range_e3.long_range.domain import Domain
 from range_e3.long_range.masters.activation import Activation
@@ -119,7 +118,6 @@ class Range(LongRange):
         *,
         backbone: Backbone,
         cutoff: float,  # Å
-        atomic_numbers: Sequence[int],  # of the model's elements
         mean_neighbours: float,  # of an atom in the training data
         atom_range: Sequence[int],  # the fewest and the most atoms of a training structure
     ) -> None:
@@ -129,8 +127,6 @@ class Range(LongRange):
         self.cutoff = cutoff
         self.reach = options.reach
         self.molecules = bool(options.has_fragments and options.encode_molecules and self.uses_placement)
-        if self.molecules:
-            _require_bonds_within(cutoff, atomic_numbers)
 
         self.encoding = Encoding(options)
         self.place_in_fragments = FragmentPlacement()
@@ -216,11 +212,3 @@ class Range(LongRange):
         if self.options.periodic_encoding:
             encoding = torch.cat([encoding, cell_waves(batch).to(encoding.dtype)], dim=1)
         return encoding, direction
-
-
-def _require_bonds_within(cutoff: float, atomic_numbers: Sequence[int]) -> None:
-    """Molecules are found among the backbone's pairs, so those must hold every bond, however stretched."""
-    longest = longest_link(atomic_numbers)
-    if longest > cutoff:
-        needs = "atoms, not beads" if longest == inf else f"a cutoff of {longest:.1f} Å for these elements' bonds"
-        raise InputError(f"encode_molecules needs {needs}. Leave that option out.")
