@@ -56,9 +56,14 @@ def ase_md(atoms: Atoms, calculator: Any) -> Step:
     atoms.calc = calculator
     start = atoms.positions.copy()
     thermal_momentum = np.sqrt(units.kB * TEMPERATURE * atoms.get_masses())[:, None]
-    atoms.set_momenta(thermal_momentum * np.random.default_rng(0).normal(size=start.shape))
+    momenta = thermal_momentum * np.random.default_rng(0).normal(size=start.shape)
     dynamics = Langevin(atoms, units.fs, temperature_K=TEMPERATURE, friction=0.001 / units.fs)
-    return cycling(dynamics.step, lambda: atoms.set_positions(start))
+
+    def restart() -> None:
+        atoms.set_positions(start)
+        atoms.set_momenta(momenta)  # or the faster contender would heat up more
+
+    return cycling(dynamics.step, restart)
 
 
 class Ours:

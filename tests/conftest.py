@@ -13,6 +13,7 @@ from small_models import small  # noqa: E402
 from tiny_runs import data, recipe, train, trained  # noqa: E402, F401 (fixtures)
 
 import range_e3  # noqa: E402
+from backbones.kernels.backends.triton import runtime  # noqa: E402
 from range_e3.cli import main  # noqa: E402
 from range_e3.testing import perturb  # noqa: E402
 
@@ -22,6 +23,16 @@ ROOT = Path(__file__).resolve().parents[1]
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def triton_stays_on():
+    """After a failure the kernels give way to plain torch, whose results would pass."""
+    failures = runtime.failures  # a test that causes one puts a list of its own in its place
+    yield
+    found = failures.copy()
+    failures.clear()
+    assert found == []
 
 
 @pytest.fixture(scope="session")

@@ -77,6 +77,11 @@ def tensor_slots(model: torch.nn.Module) -> list[dict[str, Any]]:
     return [slots for slots in parameters + buffers if slots]
 
 
+def release_cublas_workspaces() -> None:
+    """cuBLAS then takes new working memory at its next call on each stream."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def backward_will_run(node: Any) -> bool:
     """Whether the backward pass in progress needs a gradient for this node of the graph."""
     try:

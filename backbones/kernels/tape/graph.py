@@ -30,12 +30,15 @@ class Graph:
             torch.cuda.stream(_capturing_stream(self.device)),
             torch.autograd.set_multithreading_enabled(False),
         ):
+            # cuBLAS must work in this graph's own memory. What it keeps for a stream is freed with any other graph.
+            torch_private.release_cublas_workspaces()
             self.graph.capture_begin(pool, capture_error_mode="thread_local")  # a loader's thread may go on copying
             try:
                 with NoHost():
                     self.results = function()
             finally:
                 self.graph.capture_end()
+                torch_private.release_cublas_workspaces()
 
         self.by_dtype: dict[torch.dtype, list[int]] = defaultdict(list)  # one launch copies all inputs of a dtype
         for number, tensor in enumerate(self.inputs):
@@ -79,9 +82,4 @@ def _waits(operation: Any, arguments: Any, tensors: Sequence[Tensor]) -> bool:
 @cache
 def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
     """CUDA captures on any stream but the default one. Its priority keeps it out of the pool that others draw from."""
-    stream = torch.cuda.Stream(device, priority=-1)
-    with torch.cuda.stream(stream):  # cuBLAS takes a workspace for each stream, which must not be a graph's memory
-        square = torch.ones(2, 2, device=device)
-        torch.addmm(square[0], square, square @ square)
-    stream.synchronize()
-    return stream
+    return torch.cuda.Stream(device, priority=-1)
