@@ -220,7 +220,7 @@ def imitate_graphs(monkeypatch):
     monkeypatch.setattr("torch.cuda.stream", nullcontext)
     monkeypatch.setattr("backbones.kernels.tape.graph._capturing_stream", lambda device: None)
     monkeypatch.setattr("backbones.kernels.torch_private.release_cublas_workspaces", lambda: None)
-    for table in (predictor.MOST_PAIRS, predictor.PAIR_STEPS):
+    for table in (predictor.MOST_PAIRS, predictor.MOST_TABULATED_PAIRS, predictor.PAIR_STEPS):
         monkeypatch.setitem(table, NAME, table["cuda"])
 
 

@@ -22,8 +22,9 @@ from range_e3.model.force_field import ForceField, Prediction
 
 logger = logging.getLogger(__name__)
 
-# By the kind of device. Beyond the first, the kernels take so long that Python's share no longer matters.
-MOST_PAIRS = {"cpu": 12_000, "cuda": 100_000}
+# By the kind of device. Beyond these, the kernels take so long that Python's share no longer matters.
+MOST_TABULATED_PAIRS = {"cpu": 12_000, "cuda": 400_000}
+MOST_PAIRS = {"cpu": 12_000, "cuda": 100_000}  # without tables, when each pair's weights fill a graph's own memory
 PAIR_STEPS = {"cpu": 16, "cuda": 256}  # so many more pairs take no time to speak of
 # Between the structure that a tape is recorded on, and the one that it is checked on:
 DISPLACEMENT = 0.1  # Å
@@ -63,7 +64,7 @@ class Predictor:
     def __call__(self, batch: Batch, stress: bool = False) -> Prediction:
         """As `model(batch, stress)`."""
         batch = self.model.ready(batch)
-        if not self.tape or not suits_a_recording(batch):
+        if not self.tape or not suits_a_recording(self.model, batch):
             return self.model(batch, stress)
         assert batch.pairs is not None
         last_atom = len(batch.numbers) - 1
@@ -128,10 +129,11 @@ class Predictor:
         return None
 
 
-def suits_a_recording(batch: Batch) -> bool:
+def suits_a_recording(model: ForceField, batch: Batch) -> bool:
     """Whether it is small enough to gain from one, and torch alone can solve the links between its fragments."""
     pairs = batch.pairs
-    if pairs is None or not 0 < len(pairs) <= MOST_PAIRS.get(batch.positions.device.type, 0):
+    most_pairs = MOST_TABULATED_PAIRS if model.tabulated else MOST_PAIRS
+    if pairs is None or not 0 < len(pairs) <= most_pairs.get(batch.positions.device.type, 0):
         return False
     groupings = [parts for parts in (pairs.fragments, pairs.molecules) if parts is not None]
     return all(parts.links is None or is_dense(parts.links) for parts in groupings)

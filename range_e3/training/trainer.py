@@ -145,7 +145,7 @@ class Trainer:
 
     def _replayed_share(self, batch: Batch, counts: Tensor) -> tuple[Tensor, Tensor | float]:
         """`_share`, from a CUDA graph where that pays."""
-        if self.graphs is None or not self.graphs.repeatable or not suits_a_recording(batch):
+        if self.graphs is None or not self.graphs.repeatable or not suits_a_recording(self.model, batch):
             return self._share(batch, counts)
         return self.graphs(self._share, filled(self.model.ready(batch), self.model.config.cutoff), counts)
 

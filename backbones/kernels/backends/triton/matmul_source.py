@@ -59,7 +59,7 @@ def multiply(left, right, row, column, rows, columns, depth, head, heads, layout
         total = tl.dot(left_tile, right_tile, total, input_precision="ieee")
     return total
 
-@triton.jit
+@triton.jit(repr=lambda _: "grouped_matmul")
 def kernel({_PARAMETERS}):
     tile = tl.program_id(0)
     first_tiles = {_of_all_terms("first_tile")}
