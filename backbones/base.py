@@ -34,6 +34,7 @@ class Backbone(nn.Module, ABC):
     Its constructor takes its options, of which `layers` must be one, and any of these keywords:
 
         elements: how many the model knows.
+        atomic_numbers: of those elements, in the order that `species` counts.
         conditions: how many inputs of a whole structure `embed` gets, 0 to 2.
         cutoff: in Å.
         mean_neighbours: of an atom in the training data, by which to scale a sum over pairs.

@@ -1,24 +1,28 @@
-"""MACE (Batatia, Kovács, Simm, Ortner, Csányi, NeurIPS 2022)."""
+"""MACE (Batatia, Kovács, Simm, Ortner, Csányi, NeurIPS 2022), with the parts of its later foundation models."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
+import torch
+from ase.data import covalent_radii
 from e3nn.o3 import Irrep, Irreps
 from torch import Tensor, nn
 
 from backbones.base import SCALAR, Backbone, Edges, Features, LayerOutput
 from backbones.layers.contraction import SymmetricContraction
-from backbones.layers.embedding import Context, Embedding
-from backbones.layers.geometry import PairGeometry
+from backbones.layers.density import Density
+from backbones.layers.embedding import Context, Embedding, species_of_pairs
+from backbones.layers.geometry import MaceGeometry
 from backbones.layers.interaction import Interaction
+from backbones.layers.nonlinear import NonlinearInteraction
 from backbones.linear import ElementLinear, IrrepsLinear, add_features, perceptron
-from backbones.options import BasisSize, Channels, Degree, EnvelopePower, Layers, Options, Widths, Within
+from backbones.options import BasisSize, Channels, Degree, EnvelopePower, Layers, OptionError, Options, Widths, Within
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaceOptions(Options):
-    """The sizes of MACE."""
+    """The sizes and the parts of MACE."""
 
     channels: Channels = 128
     """Channels of each irrep."""
@@ -40,10 +44,36 @@ class MaceOptions(Options):
     """Hidden channels of the last readout."""
     first_residual: bool = True
     """A residual connection in the first layer too. Without, an element's weights mix its atomic basis."""
+    interaction: Literal["mean", "density", "nonlinear"] = "mean"
+    """Divide messages by the mean number of neighbours, or by a learned density, or use the block of MACE-MH-1."""
+    agnesi: bool = False
+    """Give the radial basis the Agnesi transform of a distance, which depends on the two covalent radii."""
+    bessel_frequencies: tuple[float, ...] = ()
+    """One for each radial function, in π / cutoff (default: 1, 2, 3, ...). They are not trained."""
+    late_envelope: bool = False
+    """Apply the polynomial cutoff after the radial network, in place of before. The nonlinear block always does."""
+    message_channels: Widths = ()
+    """Channels of the messages, one number for each layer (default: channels)."""
+    shared_products: bool = False
+    """All elements share the weights of the products."""
+
+    def __post_init__(self) -> None:
+        for name, count in (("bessel_frequencies", "radial_functions"), ("message_channels", "layers")):
+            entries, needed = len(getattr(self, name)), getattr(self, count)
+            if entries not in (0, needed):
+                raise OptionError(f"{name} has {entries} entries, but {count} is {needed}. Give as many, or none.")
+        if self.is_nonlinear and not self.radial_widths:
+            raise OptionError("The nonlinear interaction needs a hidden layer in radial_widths.")
+
+    @property
+    def is_nonlinear(self) -> bool:
+        return self.interaction == "nonlinear"
 
     def idle(self) -> list[str]:
-        """The last layer returns scalars only."""
-        return ["hidden_degree"] if self.layers == 1 else []
+        """The last layer returns scalars only, and the nonlinear block leaves no choice of two options."""
+        of_one_layer = ["hidden_degree"] if self.layers == 1 else []
+        of_nonlinear = ["first_residual", "late_envelope"] if self.is_nonlinear else []
+        return of_one_layer + of_nonlinear
 
 
 class MaceLayer(nn.Module):
@@ -54,6 +84,8 @@ class MaceLayer(nn.Module):
         h_i ← W m_i + W_z(i) h_i
 
     Without `residual`, the last term is left out, and A_i ← W_z(i) A_i takes its place.
+    With a `Density` ρ, 1 + ρ_i takes the place of mean_neighbours.
+    With a `NonlinearInteraction`, that gives A, and all elements share the matrix of the last term.
     """
 
     def __init__(
@@ -65,45 +97,85 @@ class MaceLayer(nn.Module):
         sources: Sequence[Irrep],
         degree: int,
         residual: bool,
+        message_channels: int,
     ) -> None:
         super().__init__()
         channels, edge_degree = options.channels, options.edge_degree
-        contraction = SymmetricContraction(elements, channels, edge_degree, options.correlation, degree)
+        product_sets = 1 if options.shared_products else elements
+        contraction = SymmetricContraction(product_sets, channels, edge_degree, options.correlation, degree)
         inputs = dict.fromkeys(sources, channels)
         basis = dict.fromkeys(contraction.sources, channels)
         outputs = dict.fromkeys(contraction.targets, channels)
-        widths = [options.radial_functions, *options.radial_widths]
+        sizes = sources, basis, channels, edge_degree, [options.radial_functions, *options.radial_widths]
 
-        self.interaction = Interaction(sources, basis, channels, edge_degree, widths, gain=1 / mean_neighbours)
+        self.interaction: nn.Module
+        self.density: Density | None = None
+        if options.is_nonlinear:
+            self.interaction = NonlinearInteraction(
+                *sizes, message_channels=message_channels, elements=elements, mean_neighbours=mean_neighbours
+            )
+        elif options.interaction == "density":
+            self.interaction = Interaction(*sizes, gain=1.0, message_channels=message_channels)
+            self.density = Density(perceptron([options.radial_functions, 1]), edge_degree)
+        else:
+            self.interaction = Interaction(*sizes, gain=1 / mean_neighbours, message_channels=message_channels)
         self.contraction = contraction
         self.linear = IrrepsLinear(outputs, outputs)
-        self.skip = ElementLinear(elements, inputs, outputs) if residual else ElementLinear(elements, basis, basis)
-        self.residual = residual
+        self.skip: IrrepsLinear | ElementLinear
+        if options.is_nonlinear:
+            self.skip = IrrepsLinear(inputs, outputs)
+        else:
+            self.skip = ElementLinear(elements, inputs, outputs) if residual else ElementLinear(elements, basis, basis)
+        self.residual, self.shared_products = residual, options.shared_products
 
     def forward(self, h: Features, context: Context) -> LayerOutput:
         A = self.interaction(h, context)
+        if self.density is not None:
+            share = (1 + self.density(context.pairs, atoms=len(context.species))).reciprocal()
+            A = {irrep: value * share for irrep, value in A.items()}
         if not self.residual:
-            A = self.skip(A, context.elements)
-        updated = self.linear(self.contraction(A, context.species))
+            A = self._skip(A, context)
+        product_set = torch.zeros_like(context.species) if self.shared_products else context.species
+        updated = self.linear(self.contraction(A, product_set))
         if self.residual:
-            updated = add_features(updated, self.skip(h, context.elements))
+            updated = add_features(updated, self._skip(h, context))
         return LayerOutput(updated, environment={irrep: value for irrep, value in A.items() if irrep.l > 0})
+
+    def _skip(self, features: Features, context: Context) -> Features:
+        return self.skip(features, context.elements) if isinstance(self.skip, ElementLinear) else self.skip(features)
 
 
 class Mace(Backbone):
     """E_i is a sum over the layers: linear in the scalars of each, and a perceptron of those of the last.
 
-    The radial basis is √(2 / cutoff) sin(n π r / cutoff) / r, times the polynomial cutoff.
+    The radial basis is √(2 / cutoff) sin(n π r / cutoff) / r, times the polynomial cutoff. `MaceGeometry` has its
+    variants.
     """
 
     def __init__(
-        self, options: MaceOptions, *, elements: int, conditions: int, cutoff: float, mean_neighbours: float
+        self,
+        options: MaceOptions,
+        *,
+        atomic_numbers: Sequence[int],
+        conditions: int,
+        cutoff: float,
+        mean_neighbours: float,
     ) -> None:
         super().__init__()
-        channels = options.channels
-        geometry = PairGeometry(options.edge_degree, options.radial_functions, options.envelope_power)
+        channels, elements = options.channels, len(atomic_numbers)
+        geometry = MaceGeometry(
+            options.edge_degree,
+            options.radial_functions,
+            options.envelope_power,
+            cutoff=cutoff,
+            agnesi=options.agnesi,
+            frequencies=options.bessel_frequencies,
+            late_envelope=options.late_envelope or options.is_nonlinear,
+        )
         radial_gain = (2 / cutoff) ** 0.5 / cutoff
-        self.embedding = Embedding(elements, conditions, channels, cutoff, geometry, radial_gain)
+        radii = _covalent_radii(atomic_numbers) if options.agnesi else []
+        self.embedding = Embedding(elements, conditions, channels, cutoff, geometry, radial_gain, radii)
+        self.is_nonlinear = options.is_nonlinear
         self.layers, self.readouts = nn.ModuleList(), nn.ModuleList()
         self.layer_irreps, self.environment_irreps = [], []
 
@@ -118,7 +190,8 @@ class Mace(Backbone):
                 mean_neighbours=mean_neighbours,
                 sources=sources,
                 degree=0 if last else hidden_degree,
-                residual=options.first_residual or number > 0,
+                residual=options.first_residual or options.is_nonlinear or number > 0,
+                message_channels=options.message_channels[number] if options.message_channels else channels,
             )
             self.layers.append(layer)
             self.readouts.append(perceptron([channels, options.readout_channels, 1] if last else [channels, 1]))
@@ -127,7 +200,12 @@ class Mace(Backbone):
             self.environment_irreps.append(Irreps([(channels, irrep) for irrep in basis if irrep.l > 0]))
 
     def embed(self, species: Tensor, edges: Edges, conditions: Tensor) -> tuple[Features, Context]:
-        return self.embedding(species, edges, conditions)
+        if not self.is_nonlinear:
+            return self.embedding(species, edges, conditions)
+        edges = _in_both_orders(edges)
+        features, context = self.embedding(species, edges, conditions)
+        pairs = context.pairs._replace(species=species_of_pairs(species, edges))
+        return features, context._replace(pairs=pairs)
 
     def interact(self, layer: int, features: Features, context: Context) -> LayerOutput:
         return self.layers[layer](features, context)
@@ -136,4 +214,15 @@ class Mace(Backbone):
         return self.readouts[layer](features[SCALAR].flatten(1)).flatten()
 
     def radial_networks(self) -> list[str]:
-        return [f"layers.{layer}.interaction.radial" for layer in range(self.num_layers)]
+        return [name for name, _ in self.named_modules() if name.endswith(".radial")]
+
+
+def _covalent_radii(atomic_numbers: Sequence[int]) -> list[float]:  # Å
+    if max(atomic_numbers) >= len(covalent_radii):
+        raise OptionError("agnesi scales distances by covalent radii, and beads have none. Leave it out.")
+    return [float(covalent_radii[number]) for number in atomic_numbers]
+
+
+def _in_both_orders(edges: Edges) -> Edges:
+    first, second, vectors = edges
+    return Edges(torch.cat([first, second]), torch.cat([second, first]), torch.cat([vectors, -vectors]))

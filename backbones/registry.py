@@ -136,7 +136,16 @@ BACKBONES: Registry[Backbone] = Registry(
     kind="backbone",
     entry_point_group="range_e3.backbones",
     built_in={"mace": Mace, "nequip": Nequip, "painn": Painn, "schnet": Schnet, "so3krates": So3krates},
-    supplied=("elements", "conditions", "mean_neighbours", "cutoff", "zbl", "charge_input", "spin_input"),
+    supplied=(
+        "elements",
+        "atomic_numbers",
+        "conditions",
+        "mean_neighbours",
+        "cutoff",
+        "zbl",
+        "charge_input",
+        "spin_input",
+    ),
 )
 
 

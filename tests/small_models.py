@@ -9,6 +9,14 @@ BACKBONES = {
     "mace": {"backbone": "mace", "zbl": True},
     "octupole_mace": {"backbone": "mace", "edge_degree": 3},
     "deep_mace": {"backbone": "mace", "layers": 3, "hidden_degree": 2, "correlation": 2},
+    "density_mace": {
+        "interaction": "density",
+        "agnesi": True,
+        "first_residual": False,
+        "zbl": True,
+        "zbl_form": "mace",
+    },
+    "nonlinear_mace": {"interaction": "nonlinear", "agnesi": True, "message_channels": (3, 2), "shared_products": True},
     "nequip": {"backbone": "nequip", "layers": 3},
     "parity_nequip": {"backbone": "nequip", "layers": 5, "hidden_degree": 1, "edge_degree": 1, "parity": True},
     "painn": {"backbone": "painn", "layers": 3, "radial_functions": 6, "channels": 8},  # 4 can saturate its readout

@@ -120,6 +120,18 @@ def test_a_graph_sees_changed_weights_other_elements_and_linked_fragments(build,
     assert 0 < len(predictor.graphs.recordings) < 3
 
 
+def test_a_graph_never_reads_the_tables_of_other_elements(build, with_graphs):
+    local = TINY | {"long_range": "none", "master_degree": None, "agnesi": True}
+    model = build(range(1, 10), "float32", **local).to(with_graphs)
+    predictor = Predictor(range_e3.freeze(model), patience=0)
+    for seed, number in enumerate([7, 7, 9, 9, 7, 7]):
+        atoms = rattled(alkane(2), seed, width=0.01)
+        atoms.numbers[0] = number
+        batch = model.ready(labelled([atoms]).to(with_graphs))
+        torch.testing.assert_close(predictor(batch).forces, model(batch).forces, rtol=1e-4, atol=1e-6)
+        assert len(predictor.graphs.recordings) == 1 and predictor.model.stacked_tables(batch) is not None
+
+
 def test_training_on_batches_of_many_sizes_from_graphs_follows_training_without(build, with_graphs):
     config, generator = TrainConfig(optimizer="adam"), np.random.default_rng(0)
     replaying, plain = (Trainer(build(**TINY).to(with_graphs), config, 12) for _ in range(2))

@@ -92,7 +92,8 @@ def compiled_back_end(request, monkeypatch):
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_each_function_of_the_table_has_the_values_and_slopes_of_torchs(compiled_back_end, function):
     back_end, device = compiled_back_end
-    x = torch.linspace(0.3 if function == "rsqrt" else -2.1, 2.5, 8, dtype=torch.float64, device=device).view(2, 4)
+    lowest = 0.3 if function in ("rsqrt", "log") else -2.1
+    x = torch.linspace(lowest, 2.5, 8, dtype=torch.float64, device=device).view(2, 4)
     kernel, plain = Kernel(Applied(function), 4), Kernel(Applied(function), 4)
     plain.fused = False
     assert kernel.back_end(x) is back_end

@@ -207,9 +207,10 @@ def test_an_edit_of_any_one_weight_reaches_the_next_result(build, edit, elements
     assert replaying.tapes and (replaying(batch).forces - first.forces).abs().max() > 1e-3
 
 
-def test_a_tape_watches_only_the_rows_that_it_picked():
+@pytest.mark.parametrize("pick", [lambda weight, rows: weight[rows], lambda weight, rows: weight.index_select(0, rows)])
+def test_a_tape_watches_only_the_rows_that_it_picked(pick):
     weight, rows, x = torch.ones(8, 3), torch.tensor([1, 5]), torch.ones(3)
-    tape = Tape(lambda: weight[rows] * x, [x])
+    tape = Tape(lambda: pick(weight, rows) * x, [x])
     weight.data[2] = 7
     assert tape.is_current()
     weight.data[5, 2] = 7

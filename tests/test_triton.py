@@ -59,6 +59,7 @@ def assert_same_as_plain(module, results, launches, tolerance):
     "options",
     [
         {"backbone": "mace", "master_degree": 1, "correlation": 2},
+        {"backbone": "mace", "long_range": "none", "interaction": "nonlinear", "agnesi": True, "layers": 1},
         {"backbone": "nequip", "long_range": "p3m", "mesh": (2, 1, 1)},
         {"backbone": "painn", "range_variant": "paper", "range_layers": [0]},
         {"backbone": "so3krates", "backbone_heads": 1, "layers": 1, "long_range": "none"},
@@ -182,8 +183,16 @@ class HostTraffic(TorchDispatchMode):
         return operation(*arguments, **options or {})
 
 
-@pytest.mark.parametrize("backbone", ["mace", "nequip", "painn", "schnet", "so3krates"])
-def test_a_step_needs_no_value_from_the_device_and_sends_none(build, backbone):
+@pytest.mark.parametrize(
+    ("backbone", "options"),
+    [
+        *((backbone, {}) for backbone in ("mace", "nequip", "painn", "schnet", "so3krates")),
+        ("mace", {"interaction": "density", "agnesi": True}),
+        ("mace", {"interaction": "nonlinear", "shared_products": True}),
+    ],
+    ids=str,
+)
+def test_a_step_needs_no_value_from_the_device_and_sends_none(build, backbone, options):
     """Tensors on the meta device have no values, so whatever would wait for a GPU raises there."""
     model = build(
         (1, 2, 5, 6, 7, 8, 9, 10),
@@ -193,7 +202,7 @@ def test_a_step_needs_no_value_from_the_device_and_sends_none(build, backbone):
         encode_molecules=backbone == "painn",
         zbl=True,
         charge_input=True,
-        **TINY | {"channels": 4},
+        **TINY | {"channels": 4} | options,
     )
     model.calibration = replace(model.calibration, binding_energies=[-1.0] * 8)
     frozen, trainer = range_e3.freeze(model).to("meta"), Trainer(model.to("meta"), TrainConfig(), 10)

@@ -76,6 +76,13 @@ class Operation(Enum):
         ),
         cost=100,
     )
+    LOG = Definition(
+        torch=torch.log,
+        slope=_of_x_and_y(lambda x, y: x.apply(Operation.RECIPROCAL)),
+        c="vec_log({0})",
+        triton="tl.log({0})",
+        cost=100,
+    )
     RSQRT = Definition(
         torch=torch.rsqrt,
         slope=_of_x_and_y(lambda x, y: y * y * y * -0.5),

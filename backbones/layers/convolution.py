@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from backbones.kernels import Block, Rows
 from backbones.layers.coupling import couple, natural_irrep
-from backbones.layers.pairs import BOTH_WAYS, PairInputs, PairKernel
+from backbones.layers.pairs import BOTH_WAYS, PairInputs, PairKernel, Way
 
 
 class Path(NamedTuple):
@@ -38,11 +38,12 @@ class ConvolutionFormula:
     sources: tuple[Irrep, ...]  # each names an input
     targets: tuple[Irrep, ...]  # each names an output
     harmonics: int  # components of that input
+    ways: tuple[Way, ...]
 
     def __call__(self, rows: Rows) -> None:
         radial = rows.read("radial", (len(self.paths),))
         harmonics = rows.read("harmonics", (self.harmonics,), channelwise=False)
-        for sender, receiver, sign in BOTH_WAYS:
+        for sender, receiver, sign in self.ways:
             features = {irrep: rows.read(str(irrep), (irrep.dim,), at=sender) for irrep in self.sources}
             messages: dict[Irrep, list[Block]] = {irrep: [] for irrep in self.targets}
             for number, (source, l, target) in enumerate(self.paths):
@@ -61,9 +62,12 @@ class Convolution(nn.Module):
     """a_i,p = Σ_j R_p(|r|) (h_j,source ⊗ Y_l(r))_target with r = r_i - r_j, for each of the `paths` p and `channels`.
 
     The paths to one target lie side by side in its channels. `harmonics_degree` is that of the pairs' harmonics.
+    `ways` are the messages that each pair sends.
     """
 
-    def __init__(self, paths: tuple[Path, ...], channels: int, harmonics_degree: int) -> None:
+    def __init__(
+        self, paths: tuple[Path, ...], channels: int, harmonics_degree: int, ways: tuple[Way, ...] = BOTH_WAYS
+    ) -> None:
         super().__init__()
         self.paths = paths
         self.sources = tuple(dict.fromkeys(path.source for path in paths))
@@ -71,7 +75,7 @@ class Convolution(nn.Module):
         targets = tuple(sorted(paths_to))
         self.radial_weights = len(paths) * channels
         self.output_channels = {target: paths_to[target] * channels for target in targets}
-        formula = ConvolutionFormula(paths, self.sources, targets, (harmonics_degree + 1) ** 2)
+        formula = ConvolutionFormula(paths, self.sources, targets, (harmonics_degree + 1) ** 2, ways)
         self.kernel = PairKernel(formula, channels)
 
     def forward(

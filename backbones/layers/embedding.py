@@ -1,8 +1,9 @@
 """The inputs of a network: element features, harmonics and a radial basis."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -18,17 +19,33 @@ from backbones.linear import Elements
 
 FEW_ELEMENTS = 4  # with more, it pays to leave out those that a batch lacks
 
-_most_elements: ContextVar[int | None] = ContextVar("most_elements", default=None)
+
+@dataclass(frozen=True, eq=False)
+class StackedTables:
+    """For each radial network, the tables of some pairs of elements, one below the other."""
+
+    coefficients: Mapping[nn.Module, Tensor]  # each [rows, weights]
+    spans: Tensor  # [elements, elements, 2] by species: the first row of a pair's table, and its number of intervals
+
+
+class Composition(NamedTuple):
+    """What the host knows of the atoms' elements. Finding it out from `species` would make a GPU's host wait."""
+
+    most_elements: int | None = None  # the atoms are of no more
+    tables: StackedTables | None = None  # for every pair of their elements
+
+
+_composition: ContextVar[Composition] = ContextVar("composition", default=Composition())  # noqa: B039 (a tuple)
 
 
 @contextmanager
-def at_most_elements(count: int) -> Iterator[None]:
-    """Promise every `Embedding` that its atoms are of no more elements. Counting them would make a GPU's host wait."""
-    token = _most_elements.set(count)
+def known_composition(composition: Composition) -> Iterator[None]:
+    """Within it, every `Embedding` relies on `composition`."""
+    token = _composition.set(composition)
     try:
         yield
     finally:
-        _most_elements.reset(token)
+        _composition.reset(token)
 
 
 class Context(NamedTuple):
@@ -49,13 +66,22 @@ class Embedding(nn.Module):
         cutoff: In Å.
         geometry: Gives the harmonics and the radial basis.
         radial_gain: A factor of that basis.
+        radii: Of the elements in Å, for a geometry that reads "mean_radius".
     """
 
     one_hots: Tensor  # [elements, elements]
     row_offsets: Tensor  # [SUPPORT, 1] from an interval to the rows of a table that it touches
+    radii: Tensor | None  # [elements]
 
     def __init__(
-        self, elements: int, conditions: int, channels: int, cutoff: float, geometry: Geometry, radial_gain: float = 1.0
+        self,
+        elements: int,
+        conditions: int,
+        channels: int,
+        cutoff: float,
+        geometry: Geometry,
+        radial_gain: float = 1.0,
+        radii: Sequence[float] = (),
     ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(elements, 1 + conditions, channels))
@@ -65,6 +91,7 @@ class Embedding(nn.Module):
         self.intervals = 0  # of the tables, once they have replaced the radial networks
         self.register_buffer("one_hots", torch.eye(elements), persistent=False)
         self.register_buffer("row_offsets", torch.arange(SUPPORT)[:, None], persistent=False)
+        self.register_buffer("radii", torch.tensor(radii, dtype=torch.float64) if radii else None, persistent=False)
 
     def forward(
         self,
@@ -79,8 +106,7 @@ class Embedding(nn.Module):
         else:
             spread = elements.one_hot / elements.listed**0.5
         scalars = spread @ elements.pick(self.weight.flatten(0, 1))
-        pairs = self._tabulated_pairs(edges) if self.intervals else self._exact_pairs(edges)
-        return {SCALAR: scalars[:, None]}, Context(species, elements, pairs)
+        return {SCALAR: scalars[:, None]}, Context(species, elements, self._pairs(species, edges))
 
     def _elements(self, species: Tensor) -> Elements:
         kept = self._kept(species)
@@ -88,7 +114,7 @@ class Embedding(nn.Module):
         return Elements(one_hots.index_select(0, species), kept, listed=len(self.weight))
 
     def _kept(self, species: Tensor) -> Tensor | None:  # as in `Elements`
-        listed, most = len(self.weight), _most_elements.get()
+        listed, most = len(self.weight), _composition.get().most_elements
         if species.is_cpu:
             return species.unique() if listed > FEW_ELEMENTS else None
         if most is None or most >= listed:
@@ -96,8 +122,17 @@ class Embedding(nn.Module):
         is_present = self.one_hots.new_zeros(listed).index_fill_(0, species, 1)
         return is_present.topk(most, sorted=False).indices  # absent elements fill it up
 
-    def _exact_pairs(self, edges: Edges) -> PairInputs:
-        found = self.exact(vectors=edges.vectors / self.cutoff)
+    def _pairs(self, species: Tensor, edges: Edges) -> PairInputs:
+        if self.intervals:
+            return self._tabulated_pairs(edges)
+        tables = _composition.get().tables
+        return self._exact_pairs(species, edges) if tables is None else self._stacked_pairs(species, edges, tables)
+
+    def _exact_pairs(self, species: Tensor, edges: Edges) -> PairInputs:
+        mean_radius = None
+        if self.radii is not None:
+            mean_radius = mean_radii(self.radii, *species_of_pairs(species, edges)).to(edges.vectors.dtype)
+        found = self.exact(vectors=edges.vectors / self.cutoff, mean_radius=mean_radius)
         return PairInputs(edges.first, edges.second, found["harmonics"], found["basis"] * self.radial_gain)
 
     def _tabulated_pairs(self, edges: Edges) -> PairInputs:
@@ -105,6 +140,37 @@ class Embedding(nn.Module):
         lengths = vectors.detach().norm(dim=1)
         interval = (lengths * self.intervals).long().clamp(0, self.intervals - 1)
         place = pad(interval[:, None].to(vectors.dtype), (0, 1), value=self.intervals)
+        return self._splines(edges, vectors, place, row=interval)
+
+    def _stacked_pairs(self, species: Tensor, edges: Edges, tables: StackedTables) -> PairInputs:
+        first_row, intervals = tables.spans[species_of_pairs(species, edges)].unbind(1)
+        vectors = edges.vectors / self.cutoff
+        lengths = vectors.detach().norm(dim=1)
+        interval = torch.minimum((lengths * intervals).long().clamp(min=0), intervals - 1)
+        place = torch.stack([interval, intervals], dim=1).to(vectors.dtype)
+        return self._splines(edges, vectors, place, row=first_row + interval)._replace(tables=tables.coefficients)
+
+    def _splines(
+        self,
+        edges: Edges,
+        vectors: Tensor,  # [pairs, 3] in cutoffs
+        place: Tensor,  # [pairs, 2] as `SplineGeometry` reads it
+        row: Tensor,  # [pairs] the first one of the table that each pair touches
+    ) -> PairInputs:
         found = self.tabulated(vectors=vectors, place=place)
-        table_rows = interval + self.row_offsets  # [SUPPORT, pairs]
+        table_rows = row + self.row_offsets  # [SUPPORT, pairs]
         return PairInputs(edges.first, edges.second, found["harmonics"], found["basis"], table_rows.unbind())
+
+
+def species_of_pairs(species: Tensor, edges: Edges) -> tuple[Tensor, Tensor]:  # [atoms] → each [pairs]
+    """Of the first and of the second atom."""
+    return species.index_select(0, edges.first), species.index_select(0, edges.second)
+
+
+def mean_radii(
+    radii: Tensor,  # [elements]
+    first: Tensor,  # [pairs] species
+    second: Tensor,  # [pairs] species
+) -> Tensor:  # [pairs, 1]
+    """The operand "mean_radius" of a geometry."""
+    return (radii.index_select(0, first) + radii.index_select(0, second))[:, None] / 2

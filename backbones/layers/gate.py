@@ -8,6 +8,7 @@ from backbones.activations import SILU_GAIN
 from backbones.kernels import Rows
 
 TANH_GAIN = 1.5925374197  # 1 / √E[tanh(z)²] for a standard normal z
+SIGMOID_GAIN = 1.8462285453  # 1 / √E[σ(z)²]
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,14 @@ class GateFormula:
     """
 
     others: tuple[Irrep, ...]  # the irreps besides 0e
+    sigmoid_gates: bool = False  # σ(g) in place of silu(g)
 
     def __call__(self, rows: Rows) -> None:
         tensors = [irrep for irrep in self.others if irrep.l > 0]
-        scalars, *gates = rows.silu(rows.read("0e", (1 + len(tensors), 1, 1))) * SILU_GAIN
+        inputs = rows.read("0e", (1 + len(tensors), 1, 1))
+        scalars, *gates = rows.silu(inputs) * SILU_GAIN
+        if self.sigmoid_gates:
+            gates = [rows.apply("sigmoid", gate) * SIGMOID_GAIN for gate in inputs[1:]]
         rows.add("0e", scalars)
         for irrep in self.others:
             block = rows.read(str(irrep), (irrep.dim, 1))

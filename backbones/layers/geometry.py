@@ -13,6 +13,8 @@ import numpy as np
 from backbones.kernels import Block, Rows
 from backbones.layers.coupling import clebsch_gordan, couple
 
+AGNESI_A, AGNESI_Q, AGNESI_P = 1.0805, 0.9183, 4.5791  # as in mace-torch
+
 
 def envelope(
     inside: Block,  # max(1 - u, 0), as a block, a tensor or an array
@@ -95,6 +97,37 @@ class PairGeometry(Geometry):
 
 
 @dataclass(frozen=True)
+class MaceGeometry(PairGeometry):
+    """The radial basis is sin(f_n π s) / s. Without any option, s = u and f_n = n, as in `PairGeometry`.
+
+    With `agnesi`, s = y / cutoff for the Agnesi transform y of the distance. It then reads "mean_radius" [pairs, 1],
+    the mean of the two covalent radii in Å, by which it divides the distance.
+    """
+
+    cutoff: float  # Å
+    agnesi: bool
+    frequencies: tuple[float, ...]  # the f_n, if they are not 1, 2, 3, ...
+    late_envelope: bool  # the harmonics carry the envelope, in place of the basis
+
+    def harmonics_factor(self, rows: Rows, inside: Block) -> Block:
+        return envelope(inside, self.envelope_power) if self.late_envelope else 1
+
+    def basis_factor(self, inside: Block) -> Block:
+        return 1 if self.late_envelope else envelope(inside, self.envelope_power)
+
+    def basis(self, rows: Rows, u: Block, inverse: Block, factor: Block) -> Block:
+        s, inverse_s = u, inverse
+        if self.agnesi:
+            x = u * self.cutoff * rows.apply("reciprocal", rows.read("mean_radius"))
+            inverse_s = _inverse_agnesi(rows, x) * self.cutoff
+            s = rows.apply("reciprocal", inverse_s)
+        amplitude = factor * inverse_s
+        if not self.frequencies:
+            return _sines(rows, s, amplitude, self.functions)
+        return rows.stack([rows.apply("sin", s * (frequency * pi)) * amplitude for frequency in self.frequencies])
+
+
+@dataclass(frozen=True)
 class CosineGeometry(Geometry):
     """The harmonics carry the cutoff function (1 + cos π u) / 2. The N functions of the basis are, by `kind`:
 
@@ -120,6 +153,14 @@ class CosineGeometry(Geometry):
         centres = np.linspace(lowest, 1, self.functions).tolist()
         beta = (2 * (1 - lowest) / self.functions) ** -2
         return _gaussians(rows, rows.apply("exp", u * -self.cutoff), centres, beta)
+
+
+def _inverse_agnesi(rows: Rows, x: Block) -> Block:
+    """1 / y = 1 + a x^q / (1 + x^(q - p)). The transform y falls from 1 to 0, and fastest near x = 1."""
+    logarithm = rows.apply("log", x)
+    numerator = rows.apply("exp", logarithm * AGNESI_Q) * AGNESI_A
+    denominator = 1 + rows.apply("exp", logarithm * (AGNESI_Q - AGNESI_P))
+    return 1 + numerator * rows.apply("reciprocal", denominator)
 
 
 def _gaussians(rows: Rows, x: Block, centres: list[float], beta: float) -> Block:

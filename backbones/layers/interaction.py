@@ -21,6 +21,7 @@ class Interaction(nn.Module):
         edge_degree: The highest degree of Y.
         radial_widths: Of the radial basis, then of the hidden layers of R.
         gain: Offsets the number of neighbours.
+        message_channels: Of W_before h, if they are not those of h.
     """
 
     def __init__(
@@ -31,11 +32,13 @@ class Interaction(nn.Module):
         edge_degree: int,
         radial_widths: Sequence[int],
         gain: float,
+        message_channels: int | None = None,
     ) -> None:
         super().__init__()
-        self.convolution = Convolution(convolution_paths(sources, edge_degree, targets), channels, edge_degree)
-        used = dict.fromkeys(self.convolution.sources, channels)
-        self.before = IrrepsLinear(used, used)
+        message_channels = message_channels or channels
+        self.convolution = Convolution(convolution_paths(sources, edge_degree, targets), message_channels, edge_degree)
+        used = self.convolution.sources
+        self.before = IrrepsLinear(dict.fromkeys(used, channels), dict.fromkeys(used, message_channels))
         self.radial = perceptron([*radial_widths, self.convolution.radial_weights])
         self.after = IrrepsLinear(self.convolution.output_channels, targets, gain)
 

@@ -1,6 +1,6 @@
 """Sums over pairs whose weights are a function of the distance."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import ceil
 from typing import NamedTuple
 
@@ -23,16 +23,19 @@ class Way(NamedTuple):
 
 
 BOTH_WAYS = (Way("first", "second", 1), Way("second", "first", -1))
+ONE_WAY = BOTH_WAYS[:1]  # for a list that has each pair in both orders
 
 
 class PairInputs(NamedTuple):
-    """Each pair within the cutoff, once, as a network sees it."""
+    """The pairs within the cutoff, as a network sees them."""
 
     first: Tensor  # [pairs]
     second: Tensor  # [pairs]
     harmonics: Tensor  # [pairs, (degree + 1)²], of the vector from first to second
     radial_basis: Tensor  # [pairs, functions]; for tables, the B-splines
     table_rows: Sequence[Tensor] = ()  # each [pairs]: the row that each B-spline multiplies
+    tables: Mapping[nn.Module, Tensor] | None = None  # for each radial network, if they go by pair of elements
+    species: Sequence[Tensor] = ()  # each [pairs]: of the first and the second atom, if radial networks read them
 
 
 class RadialTable(nn.Module):
@@ -59,16 +62,18 @@ class PairKernel(nn.Module):
 
     def forward(self, radial: nn.Module, pairs: PairInputs, atoms: int, **of_atoms: Tensor | None) -> dict[str, Tensor]:
         """The formula's outputs, each with a row for each of the `atoms`. `of_atoms` are its other inputs."""
-        is_table = isinstance(radial, RadialTable)
+        table = _table_of(radial, pairs)
+        is_table = table is not None
 
-        def sums_of(first: Tensor, second: Tensor, harmonics: Tensor, basis: Tensor, *rows: Tensor) -> dict:
+        def sums_of(first: Tensor, second: Tensor, harmonics: Tensor, basis: Tensor, *indices: Tensor) -> dict:
             operands = {"first": first, "second": second, "harmonics": harmonics, **of_atoms}
             if is_table:
-                table_rows = dict(zip(TABLE_ROWS, rows, strict=True))
-                return self.tabulated(atoms, table=radial.coefficients, splines=basis, **table_rows, **operands)
-            return self.exact(atoms, radial=radial(basis), **operands)
+                table_rows = dict(zip(TABLE_ROWS, indices, strict=True))
+                return self.tabulated(atoms, table=table, splines=basis, **table_rows, **operands)
+            return self.exact(atoms, radial=radial(basis, *indices), **operands)
 
-        columns = (pairs.first, pairs.second, pairs.harmonics, pairs.radial_basis, *pairs.table_rows)
+        indices = pairs.table_rows if is_table else pairs.species
+        columns = (pairs.first, pairs.second, pairs.harmonics, pairs.radial_basis, *indices)
         stores_no_weights = is_table and self.tabulated.back_end(pairs.harmonics) is not None
         if stores_no_weights or len(pairs.first) <= CHUNK_PAIRS:
             return sums_of(*columns)
@@ -81,3 +86,9 @@ class PairKernel(nn.Module):
             sums = checkpoint(sums_of, *chunk, use_reentrant=False, preserve_rng_state=False)
             totals = {name: totals[name] + sums[name] for name in sums} if totals else sums
         return totals
+
+
+def _table_of(radial: nn.Module, pairs: PairInputs) -> Tensor | None:
+    if pairs.tables is not None:
+        return pairs.tables[radial]
+    return radial.coefficients if isinstance(radial, RadialTable) else None

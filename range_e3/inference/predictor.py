@@ -100,7 +100,8 @@ class Predictor:
         fixed = []
         if batch.positions.is_cpu:  # a graph reads these again at every replay
             fixed = [part.tolist() for part in (batch.numbers, batch.sizes, batch.pbc, batch.charge, batch.spin)]
-        system = stress, torch.get_num_threads(), self.model.calibration, addresses, fixed
+        tables = self.model.stacked_tables(batch)  # holding them also keeps the memory that a graph reads
+        system = stress, torch.get_num_threads(), self.model.calibration, addresses, fixed, tables
         if system != self._system:
             self._system = system
             self.tapes.forget()
@@ -132,7 +133,8 @@ class Predictor:
 def suits_a_recording(model: ForceField, batch: Batch) -> bool:
     """Whether it is small enough to gain from one, and torch alone can solve the links between its fragments."""
     pairs = batch.pairs
-    most_pairs = MOST_TABULATED_PAIRS if model.tabulated else MOST_PAIRS
+    has_tables = model.tabulated if model.pair_tables is None else model.stacked_tables(batch) is not None
+    most_pairs = MOST_TABULATED_PAIRS if has_tables else MOST_PAIRS
     if pairs is None or not 0 < len(pairs) <= most_pairs.get(batch.positions.device.type, 0):
         return False
     groupings = [parts for parts in (pairs.fragments, pairs.molecules) if parts is not None]

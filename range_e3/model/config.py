@@ -12,9 +12,10 @@ The backbone and the long-range block own theirs, as dataclasses. This module de
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, Literal, cast
 
 from backbones import BACKBONES, Options, Within
+from backbones.options import EnvelopePower
 from data_lmdb import InputError, Structure
 from range_e3.long_range import BLOCKS, BlockOptions, TrainingData
 from range_e3.model.calibration import Calibration
@@ -40,10 +41,19 @@ class GeneralOptions(Options):
     """Reach of one layer, in Å."""
     zbl: bool = False
     """Add screened nuclear repulsion at short distances."""
+    zbl_form: Literal["universal", "mace"] = "universal"
+    """The constants of that repulsion: those of Ziegler, Biersack and Littmark, or mace-torch's."""
+    zbl_power: EnvelopePower = 6
+    """Power p of the polynomial cutoff that fades the repulsion out."""
+    zbl_scale: Annotated[float, Within(0, 1000)] = 1.0
+    """A factor of the repulsion. In an imported MACE it is that model's energy scale."""
     charge_input: bool | None = None
     """Give the model each structure's total charge (default: if it varies in the training data)."""
     spin_input: bool | None = None
     """Give the model each structure's spin multiplicity (default: if it varies in the training data)."""
+
+    def idle(self) -> list[str]:
+        return [] if self.zbl else ["zbl_form", "zbl_power", "zbl_scale"]
 
 
 @dataclass(init=False, eq=False)
@@ -87,7 +97,7 @@ class ModelConfig:
 
     def effective(self) -> dict[str, Any]:
         """The resolved options that have an effect. Two configs with the same give the same model."""
-        idle = {*self.backbone_options.idle(), *self.block_options.idle()}
+        idle = {*self.general.idle(), *self.backbone_options.idle(), *self.block_options.idle()}
         return {name: value for name, value in self._values.items() if name not in idle}
 
     def stated(self) -> dict[str, Any]:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from backbones import Backbone, Edges, Features
-from backbones.layers.embedding import at_most_elements
+from backbones.layers.embedding import Composition, StackedTables, known_composition
+from backbones.layers.pair_tables import PairTables
 from data_lmdb import LABELS, Batch, InputError, Pairs, Structure, collate, find_pairs
 from data_lmdb.errors import located
 from data_lmdb.neighbours.fragments import joining_length
@@ -56,6 +57,7 @@ class ForceField(nn.Module):
         self.backbone = backbone
         self.long_range = long_range
         self.tabulated = False  # by `freeze`
+        self.pair_tables: PairTables | None = None  # likewise, where radial functions depend on the elements
 
     @property
     def dtype(self) -> torch.dtype:
@@ -128,6 +130,13 @@ class ForceField(nn.Module):
         self.check_geometry(batch, "The structure" if len(batch) == 1 else "A structure of the batch")
         return batch
 
+    def stacked_tables(self, batch: Batch) -> StackedTables | None:
+        """Those of `pair_tables` for this batch's elements. None if the model has none, or needs its networks."""
+        if self.pair_tables is None:
+            return None
+        species = tuple(map(self.calibration.elements.index, batch.elements))
+        return self.pair_tables.stacked(species, self.dtype, batch.numbers.device)
+
     def ignoring_cells(self, ignore_cell: bool | None) -> "ForceField":
         """A model with the same weights, which treats every structure as a molecule, or does not. None keeps it."""
         reading = self.calibration.reading
@@ -155,7 +164,7 @@ class ForceField(nn.Module):
         """The energies [structures], and the long-range block's last state."""
         species = torch.searchsorted(constant(self.calibration.elements, batch.numbers), batch.numbers)
         edges = self._edges(batch)
-        with at_most_elements(batch.most_elements):
+        with known_composition(Composition(batch.most_elements, self.stacked_tables(batch))):
             features, context = self.backbone.embed(species, edges, self._conditions(batch))
         state = self.long_range.start(batch, edges, features)
         shares = []  # of each atom's energy

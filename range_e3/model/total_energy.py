@@ -10,7 +10,7 @@ from range_e3.constants import constant
 from range_e3.model.calibration import Calibration
 from range_e3.model.config import ModelConfig
 from range_e3.physics.priors import prior_energy
-from range_e3.physics.zbl import zbl_energy
+from range_e3.physics.zbl import FORMS, zbl_energy
 
 
 def total_energy(
@@ -33,7 +33,8 @@ def total_energy(
         binding = constant(calibration.binding_energies, atomic)[species]
         atomic = (atomic + binding) * _has_neighbours(edges, len(species), config.cutoff)
     if config.zbl:
-        atomic = atomic + zbl_energy(batch.numbers, edges, config.cutoff)
+        constants = FORMS[config.zbl_form]
+        atomic = atomic + zbl_energy(batch.numbers, edges, config.cutoff, constants, config.zbl_power, config.zbl_scale)
     if calibration.priors is not None:
         atomic = atomic + prior_energy(calibration.priors, batch, species, edges, config.cutoff)
     atomic = atomic + constant(calibration.reference_energies, atomic)[species]

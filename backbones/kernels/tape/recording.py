@@ -119,10 +119,14 @@ class _Operations(DispatchMode):
         elif not writes:  # it returns a number, as `item` does
             self.steps.append(Step(None, reads, []))
         elif not storage_ids(writes) <= storage_ids(reads):  # or it is a view in all but name
-            picks_rows = operation == torch.ops.aten.index.Tensor and len(arguments[1]) == 1
-            self.steps.append(
-                Step(partial(_call_into, operation, arguments, options, outputs), reads, writes, picks_rows)
-            )
+            bind = partial(_call_into, operation, arguments, options, outputs)
+            self.steps.append(Step(bind, reads, writes, _picks_rows(operation, arguments)))
+
+
+def _picks_rows(operation: Any, arguments: Any) -> bool:
+    if operation == torch.ops.aten.index_select.default:
+        return arguments[1] == 0
+    return operation == torch.ops.aten.index.Tensor and len(arguments[1]) == 1
 
 
 def shape_depends_on_values(operation: Any, reads: Sequence[Tensor]) -> bool:

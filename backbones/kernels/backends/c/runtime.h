@@ -27,6 +27,7 @@ typedef real vec __attribute__((vector_size(WIDTH * sizeof(real)), aligned(sizeo
 LANEWISE(vec_sin, sin(x))
 LANEWISE(vec_cos, cos(x))
 LANEWISE(vec_asinh, asinh(x))
+LANEWISE(vec_log, log(x))
 INLINE vec vec_reciprocal(vec x) { return 1 / x; }
 INLINE vec vec_rsqrt(vec x) {
     for (int lane = 0; lane < WIDTH; lane++) x[lane] = SINGLE ? sqrtf(x[lane]) : sqrt(x[lane]);
