@@ -166,10 +166,9 @@ def share_mace(arguments: argparse.Namespace, folder: str) -> None:
     """mace-torch makes the model, and range-e3 imports it: both then compute the same function."""
     with start("mace-torch", arguments, folder, "default") as worker:
         take_turn(worker, {"path": arguments.dha, "task": "forces"})
-    export = [str(Path(__file__).with_name("export_mace.py")), f"{folder}/mace.model", f"{folder}/mace.npz"]
-    if subprocess.run([arguments.mace_python, "-W", "ignore", *export], stdout=sys.stderr).returncode:
+    if not Path(folder, "mace.model").exists():
         raise InputError("mace-torch could not make the reference model; its message is above.")
-    save(import_mace(f"{folder}/mace.npz")[0], f"{folder}/mace.safetensors")
+    save(import_mace(f"{folder}/mace.model", mace_python=arguments.mace_python).model, f"{folder}/mace.safetensors")
 
 
 def measure(arguments: argparse.Namespace, folder: str, allocator: str) -> Iterator[Results]:

@@ -67,6 +67,11 @@ def test_the_kernels_know_no_physics():
             assert module[0] != "backbones" or module[:2] == ("backbones", "kernels"), path
 
 
+def test_the_mace_exporter_imports_nothing_of_ours():
+    imported = {module[0] for module in imports_of(ROOT / "range_e3/model/mace_import/exporter.py")}
+    assert "mace" in imported and not imported & set(PACKAGES)
+
+
 def test_only_the_command_line_knows_the_parser():
     for path in (ROOT / "range_e3").rglob("*.py"):
         if "cli" not in path.relative_to(ROOT).parts and path.name != "__main__.py":

@@ -51,7 +51,10 @@ SMOKE_RUNS = {
     "study_rivals.py": "test_paper_studies.py::test_errors_and_costs",
 }
 # The peers' halves of the benchmark workers cannot run here either, for the same reason.
-CANNOT_RUN = {"export_mace.py": "It needs mace-torch, which pins e3nn 0.4.4. tests/stored holds two of its exports."}
+CANNOT_RUN = {
+    "benchmark_import.py": "It needs mace-torch, which pins e3nn 0.4.4.",
+    "export_mace.py": "It needs mace-torch too. tests/stored and tests/references/mace hold its exports.",
+}
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
@@ -318,6 +321,7 @@ def test_the_data_benchmarks_phases_deliver_the_generated_energies(tmp_path, kin
         ("benchmark.py --dha water.xyz --catcher water.xyz --water none.xyz", "none.xyz does not exist"),
         ("benchmark.py --dha water.xyz --catcher water.xyz --water box.xyz --contenders nequip", "None of these"),
         ("benchmark.py --dha water.xyz --catcher water.xyz --water water.xyz --contenders PaiNN", "PaiNN has stopped"),
+        ("benchmark_import.py water.xyz --mace-python nowhere --threads 1", "nowhere is not a program"),
         ("export_mace.py water.xyz export.npz", "mace-torch is not installed here"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Convert a mace-torch model that scripts/export_mace.py has exported."""
+"""Convert a mace-torch model, such as a foundation model."""
 
 from pathlib import Path
 
@@ -11,7 +11,14 @@ from range_e3.model.model_file import save
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument("export", metavar="EXPORT", help="the .npz file")
+    parser.add_argument("model", metavar="MODEL", help="a .model file of mace-torch, or an .npz export of one")
+    parser.add_argument(
+        "--mace-python",
+        metavar="PYTHON",
+        help="for a .model file: the Python of an environment with mace-torch. Opening the file runs the code in its "
+        "pickle, so give only files that you trust",
+    )
+    parser.add_argument("--head", metavar="NAME", help="which one, if the model has several")
     parser.add_argument("--out", required=True, help="a new model file")
     parser.add_argument("--dtype", choices=["float32", "float64"], help="by default that of the MACE")
 
@@ -19,6 +26,6 @@ def add_flags(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     if Path(arguments.out).exists():
         raise InputError(f"{arguments.out} exists. Remove it, or choose another --out.")
-    model, error = import_mace(arguments.export, arguments.dtype)
+    model, error = import_mace(arguments.model, arguments.dtype, arguments.mace_python, arguments.head)
     save(model, arguments.out)
-    print(f"Wrote {arguments.out}. In float64, its forces match mace-torch's to {error:.0e} on a test structure.")
+    print(f"Wrote {arguments.out}. In float64, its forces match mace-torch's to {error:.0e} on the test structures.")

@@ -1,12 +1,9 @@
-"""A trained mace-torch model, from the arrays that scripts/export_mace.py wrote."""
+"""From the arrays of an export to the options and the weights of our MACE."""
 
-import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from math import isqrt
-from pathlib import Path
-from typing import Any, NamedTuple
-from zipfile import BadZipFile
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,77 +12,19 @@ from torch import nn
 from backbones.activations import SILU_GAIN
 from backbones.layers.contraction import Product, SymmetricContraction, product_values
 from backbones.layers.coupling import clebsch_gordan
+from backbones.layers.gate import SIGMOID_GAIN
+from backbones.layers.nonlinear import ElementRadial, NonlinearInteraction
 from backbones.linear import ElementLinear, IrrepsLinear, Linear
-from data_lmdb import InputError, Structure, collate
 from range_e3.model.build import assemble
 from range_e3.model.calibration import Calibration
 from range_e3.model.config import ModelConfig
 from range_e3.model.force_field import ForceField
+from range_e3.model.mace_import.exports import Arrays
 
-FORMAT_VERSION = 1
-# Against mace-torch's own results on the exported probe. A float32 model has its Bessel frequencies rounded.
-TOLERANCE = {"float64": 1e-6, "float32": 2e-5}
-ENERGY_ALLOWANCE = 1e-6  # of the total energy, whose rounding error may be large beside the forces
 POINTS_PER_PRODUCT = 4  # at which polynomials are compared; 1 would only just determine the change of basis
 
-Arrays = Mapping[str, np.ndarray]
-"""Under names such as layer0/radial/2. Their matrices include e3nn's normalisation, and go with a plain SiLU."""
 
-
-class Imported(NamedTuple):
-    """What `import_mace` returns."""
-
-    model: ForceField
-    force_error: float  # |F - F_mace| / |F_mace| on the exported probe structure
-
-
-def import_mace(path: str | Path, dtype: str | None = None) -> Imported:
-    """The model that was exported to `path`, in `dtype` or else the one that it had.
-
-    It is refused unless it gives mace-torch's own energy and forces on the probe.
-    """
-    arrays, facts = _read_export(path)
-    try:
-        model = _converted(arrays, facts)
-    except (LookupError, RuntimeError, ValueError) as error:
-        raise InputError(f"{path} does not have the standard MACE architecture ({error!r:.200}).") from None
-
-    force_error, energy_error = _probe_errors(model, arrays)
-    worst = max(force_error, energy_error)
-    if not worst < TOLERANCE[facts["dtype"]]:
-        raise InputError(
-            f"The import of {path} differs from mace-torch by {worst:.1g} of its forces, so that model has a part "
-            "that the standard architecture lacks, such as trained Bessel frequencies."
-        )
-    result = assemble(model.config, model.calibration, dtype or facts["dtype"])
-    result.load_state_dict(model.state_dict())
-    return Imported(result, force_error)
-
-
-def _read_export(path: str | Path) -> tuple[Arrays, dict[str, Any]]:
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            arrays = dict(file)
-        facts = json.loads(str(arrays["facts"]))
-    except (BadZipFile, EOFError, KeyError, TypeError, ValueError):
-        raise InputError(f"{path} is not an exported MACE. Run scripts/export_mace.py on the .model file.") from None
-    if facts["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} was exported for a newer range-e3. Upgrade to import it.")
-    return arrays, facts
-
-
-def _probe_errors(model: ForceField, arrays: Arrays) -> tuple[float, float]:
-    """Of the forces and of the energy, each relative to the norm of mace-torch's forces."""
-    probe = Structure(numbers=arrays["probe/numbers"], positions=arrays["probe/positions"])
-    prediction = model(collate([probe]))
-    energy = prediction.energy.item()
-    force_norm = np.linalg.norm(arrays["probe/forces"])
-    force_error = np.linalg.norm(prediction.forces.numpy() - arrays["probe/forces"]) / force_norm
-    energy_error = abs(energy - arrays["probe/energy"]) / (force_norm + ENERGY_ALLOWANCE * abs(energy))
-    return float(force_error), float(energy_error)
-
-
-def _converted(arrays: Arrays, facts: dict[str, Any]) -> ForceField:
+def converted(arrays: Arrays, facts: dict[str, Any]) -> ForceField:
     """In float64. Our elements ascend, and `order` holds the place of each among mace-torch's."""
     order = np.argsort(facts["elements"])
     calibration = Calibration(
@@ -99,11 +38,17 @@ def _converted(arrays: Arrays, facts: dict[str, Any]) -> ForceField:
     backbone: Any = model.backbone
     _set(backbone.embedding.weight, arrays["embedding/0"][order, None] * len(order) ** 0.5)
     for number, (layer, readout) in enumerate(zip(backbone.layers, backbone.readouts, strict=True)):
-        own = _under(arrays, f"layer{number}")
-        _set_interaction(layer.interaction, own)
-        _set_contraction(layer.contraction, own, order)
-        _set_irreps(layer.linear, _under(own, "mix"))
-        _set_skip(layer.skip, _under(own, "skip"), order)
+        own = under(arrays, f"layer{number}")
+        if isinstance(layer.interaction, NonlinearInteraction):
+            _set_nonlinear_interaction(layer.interaction, own, order)
+            _set_irreps(layer.skip, under(own, "skip"))
+        else:
+            _set_interaction(layer.interaction, own)
+            _set_skip(layer.skip, under(own, "skip"), order)
+        if layer.density is not None:
+            _set_perceptron(layer.density.radial, _series(own, "density/{}"))
+        _set_contraction(layer.contraction, own, np.array([0]) if layer.shared_products else order)
+        _set_irreps(layer.linear, under(own, "mix"))
         _set_perceptron(readout, _series(own, "readout/{}/0"))
     return model
 
@@ -112,9 +57,13 @@ def _architecture(arrays: Arrays, facts: dict[str, Any]) -> ModelConfig:
     """What the facts do not say shows in the number and the shapes of the arrays."""
     last = facts["layers"] - 1
     radial = _series(arrays, "layer0/radial/{}")  # each [inputs, outputs]
+    channels = arrays["embedding/0"].shape[1]
+    message_channels = [arrays[f"layer{layer}/before/0"].shape[1] for layer in range(last + 1)]
     return ModelConfig(
+        facts.get("options"),  # format version 1 has none
         long_range="none",
-        channels=arrays["embedding/0"].shape[1],
+        channels=channels,
+        message_channels=None if set(message_channels) == {channels} else message_channels,
         hidden_degree=len(_series(arrays, "layer0/mix/{}")) - 1,
         edge_degree=len(_series(arrays, "layer0/after/{}")) - 1,
         correlation=len(_series(arrays, "layer0/U/0/{}", start=1)),
@@ -125,7 +74,7 @@ def _architecture(arrays: Arrays, facts: dict[str, Any]) -> ModelConfig:
     )
 
 
-def _under(arrays: Arrays, folder: str) -> Arrays:
+def under(arrays: Arrays, folder: str) -> Arrays:
     """The arrays whose names begin with `folder`, under the rest of their names."""
     prefix = f"{folder}/"
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
@@ -171,24 +120,56 @@ def _set_interaction(interaction: Any, arrays: Arrays) -> None:
     *hidden, output = _series(arrays, "radial/{}")
     output = _in_our_paths(output, _series(arrays, "path/{}"), interaction.convolution.paths)
     _set_perceptron(interaction.radial, [*hidden, output])
-    _set_irreps(interaction.before, _under(arrays, "before"))
-    _set_irreps(interaction.after, _under(arrays, "after"))
+    _set_irreps(interaction.before, under(arrays, "before"))
+    _set_irreps(interaction.after, under(arrays, "after"))
+
+
+def _set_nonlinear_interaction(interaction: NonlinearInteraction, arrays: Arrays, order: np.ndarray) -> None:
+    radial = dict(under(arrays, "radial"))
+    last = len(_series(radial, "{}")) - 1
+    for name in (f"{last}", f"bias/{last}"):
+        radial[name] = _in_our_paths(radial[name], _series(arrays, "path/{}"), interaction.convolution.paths)
+    _set_element_radial(interaction.radial, radial, order)
+    assert isinstance(interaction.density.radial, ElementRadial)
+    _set_element_radial(interaction.density.radial, under(arrays, "density"), order)
+    _set(interaction.offset, arrays["divisor/constant"] - interaction.mean_neighbours)
+    _set(interaction.slope, arrays["divisor/slope"])
+    for name in ("before", "after", "own"):
+        _set_irreps(getattr(interaction, name), under(arrays, name))
+    output = {
+        degree: matrix / (SILU_GAIN if degree == "0" else SIGMOID_GAIN)  # of our gate before it
+        for degree, matrix in under(arrays, "output").items()
+    }
+    _set_irreps(interaction.output, output)
+
+
+def _set_element_radial(network: ElementRadial, arrays: Arrays, order: np.ndarray) -> None:
+    """Our first layer has no bias of its own, so that joins the sender's."""
+    _set(network.first.weight, arrays["0"] / network.first.scale)
+    _set(network.sender, arrays["sender"][order] + arrays["bias/0"])
+    _set(network.receiver, arrays["receiver"][order])
+    modules: list[Any] = list(network.rest)  # a norm, a SiLU and an affine map for each further layer
+    for number, (norm, affine) in enumerate(zip(modules[::3], modules[2::3], strict=True), start=1):
+        _set(norm.weight, arrays[f"norm_weight/{number}"])
+        _set(norm.bias, arrays[f"norm_bias/{number}"])
+        _set(affine.weight, arrays[f"{number}"] / affine.scale / SILU_GAIN)
+        _set(affine.bias, arrays[f"bias/{number}"])
 
 
 def _in_our_paths(
-    radial_output: np.ndarray,  # [inputs, their paths × channels]
+    radial_output: np.ndarray,  # [..., their paths × channels]
     couplings: Sequence[np.ndarray],  # of their paths, each [2 l_source + 1, 2 l_edge + 1, 2 l_target + 1]
     our_paths: Sequence[Any],
-) -> np.ndarray:  # [inputs, our paths × channels]
+) -> np.ndarray:  # [..., our paths × channels]
     """mace-torch orders its paths by their target, and its e3nn may give a coupling another sign or scale."""
-    their_columns = np.split(radial_output, len(couplings), axis=1)
+    their_columns = np.split(radial_output, len(couplings), axis=-1)
     their_shapes = [coupling.shape for coupling in couplings]
     columns = []
     for source, edge_degree, target in our_paths:
         ours = clebsch_gordan(source.l, edge_degree, target.l)
         path = their_shapes.index(ours.shape)
         columns.append(their_columns[path] * np.vdot(couplings[path], ours) / np.vdot(ours, ours))
-    return np.concatenate(columns, axis=1)
+    return np.concatenate(columns, axis=-1)
 
 
 def _set_contraction(contraction: SymmetricContraction, arrays: Arrays, order: np.ndarray) -> None:
