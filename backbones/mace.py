@@ -48,7 +48,7 @@ class MaceOptions(Options):
     """Divide messages by the mean number of neighbours, or by a learned density, or use the block of MACE-MH-1."""
     agnesi: bool = False
     """Give the radial basis the Agnesi transform of a distance, which depends on the two covalent radii."""
-    bessel_frequencies: tuple[float, ...] = ()
+    bessel_frequencies: Annotated[tuple[float, ...], Within(-1024, 1024)] = ()
     """One for each radial function, in π / cutoff (default: 1, 2, 3, ...). They are not trained."""
     late_envelope: bool = False
     """Apply the polynomial cutoff after the radial network, in place of before. The nonlinear block always does."""

@@ -74,6 +74,7 @@ def start_peer(arguments: argparse.Namespace) -> subprocess.Popen:
 
 def compare(arguments: argparse.Namespace) -> list[list[str]]:
     model = import_mace(arguments.model, arguments.dtype, arguments.mace_python, arguments.head).model
+    torch.set_num_threads(arguments.threads)
     ours = {"range-e3": Calculator(model), "range-e3, tables=False": Calculator(model, tables=False)}
     for calculator in ours.values():
         for seed in range(2 * PATIENCE):  # so that it has recorded its tape
@@ -88,7 +89,8 @@ def compare(arguments: argparse.Namespace) -> list[list[str]]:
             _, expected = results["mace-torch"]
             for name, (taken, forces) in results.items():
                 seconds[name].append(taken)
-                differences[name] = max(differences[name], np.linalg.norm(forces - expected) / np.linalg.norm(expected))
+                difference = float(np.linalg.norm(forces - expected) / np.linalg.norm(expected))
+                differences[name] = max(differences[name], difference)
 
     medians = {name: median(times[WARM_UP_TURNS:]) for name, times in seconds.items()}
     rows = [["", "ms", "gain", "difference of the forces"]]
@@ -106,7 +108,6 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--turns", type=int, default=7, help="the median is taken over so many")
     arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
     with command_line():
         print(text_table(compare(arguments)))
 

@@ -130,6 +130,7 @@ def test_a_keyword_and_a_flag_get_the_same_message(train, name, value):
         {"range_variant": "paper"},
         {"layers": 1},
         {"layers": 1, "backbone": "nequip"},
+        {"interaction": "nonlinear"},
     ],
     ids=str,
 )
@@ -139,8 +140,9 @@ def test_an_option_that_is_declared_idle_changes_nothing(build, options):
     atoms = molecule("CH3OH", cell=[9, 9, 9], pbc=True) + Atoms("H2", [[3, 2, 0], [3, 2, 0.8]])
     idle = {name: value for name, value in model.config.resolved().items() if name not in model.config.effective()}
     assert idle
+    others = {"reach": 20, "tensor_channels": 6, "hidden_degree": 3, "zbl_form": "mace", "zbl_power": 3, "zbl_scale": 2}
     for name, value in idle.items():
-        other = not value if isinstance(value, bool) else {"reach": 20, "tensor_channels": 6, "hidden_degree": 3}[name]
+        other = not value if isinstance(value, bool) else others[name]
         changed = build(fused=False, **options | {name: other})
         energies = [range_e3.Calculator(each).get_potential_energy(atoms) for each in (model, changed)]
         assert energies[0] == energies[1] != 0, name

@@ -135,6 +135,32 @@ def test_a_failed_export_gets_a_message(run, tmp_path, source, body, message):
     assert status == 1 and message in error and "noise" not in error and not (tmp_path / "out").exists()
 
 
+def instance_of(name, **attributes):
+    return type(name, (), attributes)()
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value", "fault"),
+    [
+        ("zbl", "a_exp", 0.31, "has trained ZBL parameters"),
+        ("transform", "q", 0.9, "has trained Agnesi parameters"),
+        ("model", "r_max", 4.0, "has a ZBL repulsion that reaches past its cutoff"),
+        ("radial", "distance_transform", instance_of("SoftTransform"), "has a SoftTransform"),
+        ("model", "interactions", [SimpleNamespace(source_embedding=None)], "has nonlinear blocks with apply_cutoff"),
+    ],
+)
+def test_a_radial_part_that_we_lack_is_named_but_rounding_is_allowed(part, name, value, fault):
+    zbl = SimpleNamespace(a_exp=np.float32(0.3), a_prefactor=np.float32(0.4543))
+    transform = instance_of("AgnesiTransform", a=np.float32(1.0805), q=np.float32(0.9183), p=np.float32(4.5791))
+    radial = SimpleNamespace(bessel_fn=instance_of("BesselBasis"), distance_transform=transform)
+    model = SimpleNamespace(
+        radial_embedding=radial, pair_repulsion_fn=zbl, atomic_numbers=np.array([1, 55]), r_max=5.0, interactions=[]
+    )
+    assert not any(exporter.faults_of_pairs(model).values())
+    setattr({"zbl": zbl, "transform": transform, "radial": radial, "model": model}[part], name, value)
+    assert [text for text, present in exporter.faults_of_pairs(model).items() if present] == [fault]
+
+
 def test_a_head_must_be_named_and_must_exist(run, tmp_path):
     model = SimpleNamespace(heads=["pt_head", "Default"])
     assert exporter.chosen_head(model, "Default") == 1 and exporter.chosen_head(SimpleNamespace(), None) == 0

@@ -6,10 +6,11 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from ase import Atoms
 from ase.build import bulk
 
 import range_e3
-from backbones.layers import pair_tables, tables
+from backbones.layers import pair_tables, pairs, tables
 from data_lmdb import InputError, Structure, collate
 from range_e3.inference.predictor import Predictor
 
@@ -80,6 +81,18 @@ def test_tapes_follow_the_elements(model):
     for seed, elements in enumerate([(6, 26), (6, 26), (26, 6), (7, 26), (6, 26)]):
         batch = alloy(*elements, seed=seed)
         assert force_error(predictor(batch), model, batch) < 2e-5 and predictor.tapes
+
+
+def test_an_atom_alone_needs_no_row_of_a_table(model):
+    batch = collate([Structure.from_atoms(Atoms("Fe"))])
+    assert torch.equal(range_e3.freeze(model)(batch).energy, model(batch).energy)
+
+
+def test_chunks_keep_each_pair_with_its_elements(model, monkeypatch):
+    batch = alloy(1, 6, 26)
+    whole = model.double()(batch).forces
+    monkeypatch.setattr(pairs, "CHUNK_PAIRS", 25)
+    torch.testing.assert_close(model(batch).forces, whole, rtol=1e-10, atol=1e-12)
 
 
 def test_many_elements_run_the_networks(model, fits):

@@ -321,7 +321,7 @@ def test_the_data_benchmarks_phases_deliver_the_generated_energies(tmp_path, kin
         ("benchmark.py --dha water.xyz --catcher water.xyz --water none.xyz", "none.xyz does not exist"),
         ("benchmark.py --dha water.xyz --catcher water.xyz --water box.xyz --contenders nequip", "None of these"),
         ("benchmark.py --dha water.xyz --catcher water.xyz --water water.xyz --contenders PaiNN", "PaiNN has stopped"),
-        ("benchmark_import.py water.xyz --mace-python nowhere --threads 1", "nowhere is not a program"),
+        ("benchmark_import.py water.xyz --mace-python nowhere", "nowhere is not a program"),
         ("export_mace.py water.xyz export.npz", "mace-torch is not installed here"),
     ],
 )

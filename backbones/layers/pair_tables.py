@@ -15,9 +15,9 @@ from backbones.layers.spline import DEGREE
 from backbones.layers.tables import RadialBasis, embedding_of, exact_copy, fit_tables
 from backbones.linear import Affine, Linear
 
-MOST_TABLES = 64  # for one batch, about 1 MB each; a batch with more pairs of elements runs the networks
-KEPT_FITS = 1024  # pairs of elements, about 0.1 MB each
-KEPT_STACKS = 4  # sets of elements
+MOST_TABLES = 64  # for one batch, of a few MB each at the released sizes; with more, the batch runs the networks
+KEPT_FITS = 512  # pairs of elements; a fit is about a tenth of the size of its tables
+KEPT_STACKS = 2  # sets of elements
 
 
 def depends_on_elements(backbone: Backbone) -> bool:

@@ -352,7 +352,10 @@ def main() -> None:
         sys.exit(
             f"error: mace-torch is not installed here ({sys.executable}). Use the Python of your MACE environment."
         )
-    model = torch.load(arguments.model, map_location="cpu", weights_only=False)
+    try:
+        model = torch.load(arguments.model, map_location="cpu", weights_only=False)
+    except Exception as error:  # a pickle can raise anything
+        sys.exit(f"error: {arguments.model} is damaged, or is no model that this mace-torch knows ({error!r:.200}).")
     if isinstance(model, torch.jit.ScriptModule) or not hasattr(model, "interactions"):
         sys.exit(f"error: {arguments.model} is a checkpoint or a compiled model. Give the plain .model file.")
     require_known_architecture(model)
