@@ -42,6 +42,7 @@ setup(
         "cluster": ["torch-cluster>=1.6.3"],
         "tensorboard": ["tensorboard>=2.17"],
         "testing": ["pytest>=8"],
+        "wandb": ["wandb>=0.19"],
         "xtb": ["rdkit>=2024.3", "tblite>=0.4"],
         "triton": ["triton>=3.6"],
         "dev": [
@@ -53,6 +54,7 @@ setup(
             "tensorboard",
             "types-PyYAML",
             "types-tabulate",
+            "wandb",
         ],
     },
     entry_points={"console_scripts": ["range-e3 = range_e3.cli:main"]},

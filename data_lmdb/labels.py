@@ -74,7 +74,6 @@ _ROWS = (
         spellings=(*_with_prefixes("energy"), "total_energy", "totenergy"),
         ase_name="energy",
         extensive=True,
-        loss_weight=10.0,
         essential=True,
     ),
     Label(

@@ -26,7 +26,7 @@ from range_e3.model.force_field import ForceField
 from range_e3.report.tables import text_table
 from range_e3.testing.structures import water_box
 from range_e3.training import TrainConfig
-from range_e3.training.soap import REFRESH_STEPS, Soap
+from range_e3.training.optimisers.soap import REFRESH_STEPS, Soap
 from range_e3.training.trainer import Trainer
 
 MODELS: dict[str, dict[str, Any]] = {

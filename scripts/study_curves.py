@@ -17,7 +17,7 @@ from range_e3.studies.comparison import held_out
 from range_e3.studies.displacement import rigid_scans
 from range_e3.studies.methods import method_options
 from range_e3.studies.results import VariantResult, mean_and_spread, plus_minus
-from range_e3.training.run_data import RunData
+from range_e3.training.data.run_data import RunData
 
 BACKBONES = ["schnet", "painn", "so3krates", "nequip", "mace"]
 

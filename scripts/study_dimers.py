@@ -15,7 +15,7 @@ from range_e3.studies.comparison import ERRORS
 from range_e3.studies.figures import draw_bars
 from range_e3.studies.methods import method_options
 from range_e3.studies.results import VariantResult, mean_and_spread, plus_minus
-from range_e3.training.splits import load_splits
+from range_e3.training.data.splits import load_splits
 
 MEV_PER_EV = 1000
 

@@ -12,7 +12,7 @@ import range_e3
 from data_lmdb import InputError, Structure, collate, open_data
 from range_e3.model.build import assemble
 from range_e3.physics.priors import PriorFit
-from range_e3.training.survey import Survey, calibrate
+from range_e3.training.data.survey import Survey, calibrate
 
 THERMAL = 0.025852  # eV at 300 K
 ENTRIES = {

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from data_lmdb import InputError, Structure
-from range_e3.training import survey as fitting
+from range_e3.training.data import survey as fitting
 
 
 def calibrate(data, cutoff, **options):

@@ -13,6 +13,7 @@ from tiny_runs import log_of, write_labelled
 
 import range_e3
 from range_e3.training.loop import Loop
+from range_e3.training.progress.validation import Validation
 from range_e3.training.trainer import Trainer
 
 
@@ -91,8 +92,9 @@ def test_isolated_atoms_are_honoured(train, data, tmp_path, inside):
 
 @pytest.mark.parametrize("frozen", [True, False])
 def test_a_warm_start_goes_on_from_a_local_model(train, tmp_path, frozen):
-    train("--model.long_range", "none", "--train.epochs", 8, out="local")
-    flags = ["--train.warm_start", tmp_path / "local", "--train.freeze_backbone", frozen, "--model.master_degree", 2]
+    flags = ["--data.valid_fraction", 0.3, "--train.epochs", 4]
+    train(*flags, "--model.long_range", "none", out="local")
+    flags += ["--train.warm_start", tmp_path / "local", "--train.freeze_backbone", frozen, "--model.master_degree", 2]
     assert train(*flags, "--model.tensor_channels", 4, "--train.learning_rate", 0.005)[0] == 0
     local, model = range_e3.load(tmp_path / "local"), range_e3.load(tmp_path / "run")
     assert all(map(torch.equal, local.backbone.parameters(), model.backbone.parameters())) == frozen
@@ -152,14 +154,14 @@ def test_the_demo_reports_each_model_and_plots(run, tmp_path, monkeypatch):
 
 def test_a_run_that_diverges_in_its_first_validation_leaves_its_folder_to_other_options(train, monkeypatch):
     with monkeypatch.context() as diverging:
-        diverging.setattr("range_e3.training.loop.validate", lambda *_: (float("nan"), None))
+        diverging.setattr("range_e3.training.loop.validate", lambda *_: Validation(float("nan"), None, None, None))
         assert "Lower train.learning_rate" in train("--train.learning_rate", 0.5)[2]
     assert train()[0] == 0
 
 
 def test_a_kept_survey_does_not_outlive_a_further_label(train, data, tmp_path, monkeypatch):
     frames, path = ase.io.read(data, ":"), tmp_path / "frames.xyz"
-    monkeypatch.setattr("range_e3.training.loop.validate", lambda *_: (float("nan"), None))
+    monkeypatch.setattr("range_e3.training.loop.validate", lambda *_: Validation(float("nan"), None, None, None))
     ase.io.write(path, frames)
     assert ["Using the survey" in train(source=path)[2] for _ in range(2)] == [False, True]
     for atoms in frames:

@@ -66,7 +66,7 @@ def test_two_exchanges_follow_the_equations(monkeypatch, name, degree, fused, de
     config = ModelConfig(cutoff=CUTOFF, reach=REACH, master_degree=degree, solid_harmonics=True, encoding=True, **sizes)
     irreps = Irreps("5x1o + 5x2e")
     backbone = SimpleNamespace(layer_irreps=[Irreps("6x0e + 7x1o")] * 2, environment_irreps=[irreps] * 2)
-    of_the_data = {"atomic_numbers": [1], "mean_neighbours": 20.0, "atom_range": (1, 1)}
+    of_the_data = {"mean_neighbours": 20.0, "atom_range": (1, 1)}
     masters = Range(config.block_options, backbone=backbone, cutoff=CUTOFF, **of_the_data).double()
     set_fused(masters.requires_grad_(False), fused)
     for weight in masters.parameters():

@@ -199,7 +199,7 @@ def test_training_stops_goes_on_and_ends_as_on_the_cpu(
     model = [word for name, value in TINY.items() for word in (f"--model.{name}", value)]
     flags = [*model, "--model.reach", 4.5, "--model.encode_molecules", True, "--data.valid", mixed]
     flags += ["--train.dtype", "float64", "--train.batch_size", 2, "--train.epochs", 1]
-    flags += ["--train.optimizer", optimizer]
+    flags += ["--train.optimizer", optimizer, "--train.learning_rate", 0.02]
     assert train(*flags, source=mixed, out="cpu")[0] == 0
 
     step, predict, with_stress = Trainer.step, ForceField.predict, []
@@ -260,3 +260,17 @@ def test_md_goes_on_and_ends_as_on_the_cpu(build, device, tmp_path, atoms, ensem
     expected = last_frames("unbroken", 4, device if has_other_noise else "cpu")
     np.testing.assert_allclose(last_frames("resumed", 4, device), expected, atol=1e-7)
     assert np.abs(expected - atoms.positions).max() > 0.05  # so the list was built again
+
+
+def test_fine_tuning_with_replay_and_a_wrong_label_follows_the_cpu(train, data, tmp_path, device):
+    model = [word for name, value in TINY.items() for word in (f"--model.{name}", value)]
+    train(*model, "--train.dtype", "float64", out="start")
+    frames = ase.io.read(write_labelled(tmp_path / "new.xyz", [molecule("NH3") for _ in range(12)]), ":")
+    frames[3].calc.results["forces"] *= 1000
+    ase.io.write(tmp_path / "new.xyz", frames)
+    flags = [*model, "--train.warm_start", tmp_path / "start", "--data.replay", data, "--train.optimizer", "adam"]
+    flags += ["--data.valid_where", "index > 8", "--train.epochs", 3]
+    for name, place in (("cpu", "cpu"), ("device", device)):
+        assert train(*flags, "--train.device", place, source=tmp_path / "new.xyz", out=name)[0] == 0
+    found, expected = ([row["valid_loss"] for row in log_of(tmp_path / name)] for name in ("device", "cpu"))
+    assert found == pytest.approx(expected, rel=1e-5) and found[-1] < found[0]

@@ -13,8 +13,8 @@ from tiny_runs import SMALL, log_of, write_labelled
 import range_e3
 from data_lmdb import InputError, Structure, collate, find_pairs
 from range_e3.model.build import assemble
-from range_e3.training.activity import block_activity
-from range_e3.training.survey import Survey, calibrate
+from range_e3.training.data.survey import Survey, calibrate
+from range_e3.training.progress.activity import block_activity
 
 WHOLE_BLOCKS = [
     {"reach": "inf"},

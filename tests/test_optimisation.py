@@ -39,6 +39,34 @@ def test_loss_and_metrics_share_one_mask_for_each_label(build):
     assert value.item() == pytest.approx((13 + 1 + 2) ** 0.5 / 2)
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"loss": "absolute"}, 5 * 0.25 + 2 * (0.02 + 1) / 2),
+        ({"loss": "huber", "huber_delta": 0.1}, 5 * (0.25 - 0.05) + 2 * (0.02**2 / 0.2 + 1 - 0.05) / 2),
+    ],
+    ids=["absolute", "huber"],
+)
+def test_the_other_losses_take_the_rms_of_each_force_whichever_way_it_points(build, options, expected):
+    forces = 3**0.5 * np.array([[0.02, 0, 0], [0, 0.6, -0.8]])
+    batch = collate([Structure(numbers=[1, 1], positions=np.eye(2, 3), energy=0.5, forces=forces)])
+    prediction = {name: torch.zeros_like(label) for name, label in batch.labels.items()}
+    loss = LossConfig(options | {"energy_weight": 5, "forces_weight": 2}).build(build())
+    value = loss.of_data(loss.sum_of_means(loss.totals(prediction, batch), loss.counts(batch)))
+    assert value.item() == pytest.approx(expected)
+
+
+def test_the_pull_of_an_outlier_falls_as_its_error_grows(build):
+    batch = collate([Structure(numbers=[1] * 3, positions=np.eye(3), forces=np.zeros((3, 3)))])
+    forces = torch.tensor([0.5, 10, 1000], dtype=torch.float64)[:, None].repeat(1, 3).requires_grad_()
+    loss = LossConfig({}).build(build())
+    limit = torch.tensor(loss.limit(usual_loss=0.1))  # an error of 1 eV/Å
+    total = loss.totals({"forces": forces}, batch, limit).sum()
+    assert total.item() == pytest.approx(3 * (0.5**2 + 10**-2 + 1000**-2))
+    (slope,) = torch.autograd.grad(total, forces)
+    assert slope[:, 0].tolist() == pytest.approx([2 * 0.5, 2 / 10, 2 / 1000])
+
+
 @pytest.fixture
 def batch():
     return collate([replace(Structure.from_atoms(molecule("H2O")), energy=3.0, forces=np.eye(3))])
@@ -65,9 +93,11 @@ def test_a_step_clips_averages_and_follows_the_schedule(build, batch):
     assert rates == pytest.approx([0.4, 0.8, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1])
 
 
-def test_the_gradient_is_that_of_the_loss(build, batch):
+@pytest.mark.parametrize("form", ["squared", "absolute", "huber"])
+def test_the_gradient_is_that_of_the_loss(build, batch, form):
     model = build()
-    trainer = Trainer(model, TrainConfig(), total_steps=1, loss=LossConfig({"gate_penalty": 0}).build(model))
+    loss = LossConfig({"gate_penalty": 0, "loss": form}).build(model)
+    trainer = Trainer(model, TrainConfig(), total_steps=1, loss=loss)
     weights, gradient = torch.nn.utils.parameters_to_vector(model.parameters()).detach(), trainer.gradient([batch])[1]
     direction = torch.randn(len(weights), generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     losses = []
@@ -75,6 +105,12 @@ def test_the_gradient_is_that_of_the_loss(build, batch):
         torch.nn.utils.vector_to_parameters(weights + sign * 1e-6 * direction, model.parameters())
         losses.append(trainer.gradient([batch])[0])
     assert (gradient @ direction).item() == pytest.approx((losses[0] - losses[1]).item() / 2e-6, rel=1e-6)
+
+
+def test_a_step_of_nothing_but_outliers_is_short(build, batch):
+    wrong = replace(batch, labels={name: 1e5 * label for name, label in batch.labels.items()})
+    right, short = (gradient_of_a_step(Trainer(build(), TrainConfig(), 1), each).norm() for each in (batch, wrong))
+    assert short < 0.05 * right
 
 
 def test_the_penalty_pulls_on_the_gate_alone(build, batch):

@@ -49,7 +49,7 @@ def sized(*sizes):
 def test_the_published_block_is_reproduced(reference):
     config = ModelConfig(range_variant="paper", masters=3, heads=3, master_channels=12)
     atom_range = (int(reference["min_atoms"]), int(reference["max_atoms"]))
-    of_the_data = {"atomic_numbers": [1], "mean_neighbours": 20.0, "atom_range": atom_range}
+    of_the_data = {"mean_neighbours": 20.0, "atom_range": atom_range}
     backbone = SimpleNamespace(layer_irreps=[Irreps("6x0e")] * 2, environment_irreps=[Irreps()] * 2)
     masters = Range(config.block_options, backbone=backbone, cutoff=5.0, **of_the_data).double().requires_grad_(False)
     masters.masters.copy_(reference["masters_initial"])

@@ -28,9 +28,9 @@ from range_e3.model.force_field import ForceField
 from range_e3.runs.ranks import Ranks, connected_ranks, own_device_name
 from range_e3.training import DataConfig, RunConfig, TrainConfig
 from range_e3.training import run as training_run
-from range_e3.training.feed import Feed
-from range_e3.training.passes import Passes
-from range_e3.training.survey import Survey, calibrate
+from range_e3.training.data.feed import Feed
+from range_e3.training.data.passes import Passes
+from range_e3.training.data.survey import Survey, calibrate
 from range_e3.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
@@ -96,10 +96,10 @@ from range_e3.evaluation import measure
 from range_e3.runs.ranks import join_ranks
 from range_e3.runs.signals import Interrupted
 from range_e3.training import DataConfig, TrainConfig
-from range_e3.training.overlap import refuse_training_data_as_test
-from range_e3.training.passes import Passes
-from range_e3.training.splits import load_splits
-from range_e3.training.survey import Survey, calibrate
+from range_e3.training.data.overlap import refuse_training_data_as_test
+from range_e3.training.data.passes import Passes
+from range_e3.training.data.splits import load_splits
+from range_e3.training.data.survey import Survey, calibrate
 from range_e3.training.trainer import Trainer
 
 folder, shards = sys.argv[1:]
@@ -189,7 +189,7 @@ def test_ranks_survey_each_structure_once_across_a_signal_and_find_the_calibrati
 
 def test_another_number_of_ranks_begins_an_unfinished_pass_again(together):
     record, data = together[0]["record"], unlike_structures()
-    assert len(record.stopped["survey"]) == len(together)
+    assert len(record.stopped["survey of training"]) == len(together)
     assert calibrate(Survey(data, 3.0, passes=Passes(record=record))) == calibrate(Survey(data, 3.0))
 
 
@@ -503,7 +503,7 @@ def test_only_the_same_run_may_use_a_folder(run, recipe, tmp_path, monkeypatch):
 
     before = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in (tmp_path / "run").iterdir()}
     assert run(*words, "--train.workers", 1)[:2] == (0, table)
-    assert "train.learning_rate was 0.02, not 0.1" in run(*words, "--train.learning_rate", 0.1)[2]
+    assert "train.learning_rate was 0.07, not 0.1" in run(*words, "--train.learning_rate", 0.1)[2]
     assert "seed was 0, not 1" in run(*words, "--seed", 1)[2]
     changed = structures(44)
     changed[20] = replace(changed[20], energy=1.0)

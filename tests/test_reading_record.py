@@ -189,7 +189,7 @@ def test_a_run_of_version_1_keeps_its_sets_whatever_the_marks_say_now(train, tmp
     flags = ["--model.long_range", "none", "--data.train_where", "index < 10"]
     with monkeypatch.context() as patch:  # that version knew no key but `split`
         patch.setattr(
-            "range_e3.training.run_data.sets_of_marks", lambda *_: dict.fromkeys(SETS, np.zeros(0, dtype=int))
+            "range_e3.training.data.run_data.sets_of_marks", lambda *_: dict.fromkeys(SETS, np.zeros(0, dtype=int))
         )
         table = train(*flags, source=source)[1]
     assert "set=ood" in train(*flags, source=source)[2]

@@ -7,7 +7,7 @@ import pytest
 
 from data_lmdb import InputError, Structure, prepare, write_shards
 from range_e3.training import DataConfig
-from range_e3.training.splits import load_splits
+from range_e3.training.data.splits import load_splits
 
 MARKS = [None, "train", "val", "Test", "train", "validation", "test", None]
 

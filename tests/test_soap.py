@@ -7,8 +7,9 @@ from torch.nn.utils import parameters_to_vector
 
 import range_e3
 from backbones.kernels.torch_private import DispatchMode, tensors_in
-from range_e3.training import TrainConfig, soap, stacking
-from range_e3.training.soap import Soap
+from range_e3.training import TrainConfig
+from range_e3.training.optimisers import soap, stacking
+from range_e3.training.optimisers.soap import Soap
 from range_e3.training.trainer import Trainer
 
 # Two gradients give each side of these its full rank. Otherwise rounding would choose part of the basis.

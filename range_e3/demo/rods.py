@@ -19,6 +19,7 @@ DATA = DataConfig(train=str(FOLDER / "rods.xyz"), test_where="index >= 340", val
 # Both rods have charge +1, so only the far end tells them apart.
 MODEL = {"cutoff": 3.5, "channels": 32, "edge_degree": 2}
 RECIPE = TrainConfig(epochs=50, batch_size=10, learning_rate=0.05)
+LOSS = {"energy_weight": 10}
 MODELS: dict[str, dict[str, Any]] = {"local": {"long_range": "none"}, "RANGE": {}, "equivariant": {"master_degree": 2}}
 
 
@@ -32,7 +33,7 @@ def run_demo(out: str | None = None, epochs: int | None = None) -> str:
     errors, models = {}, {}
     for name, options in MODELS.items():
         logger.info("Training the %s model", name)
-        run = RunConfig(data=DATA, model=MODEL | options, train=recipe, out=str(folder / name.lower()))
+        run = RunConfig(data=DATA, model=MODEL | options, train=recipe, loss=LOSS, out=str(folder / name.lower()))
         errors[name] = run_training(run)["errors"]["test"]
         models[name] = load(run.out)
 

@@ -18,6 +18,12 @@ def on_rows(name: str, of_structures: Tensor, batch: Batch) -> Tensor:  # [struc
     return rows.view(-1, *[1] * len(label.shape))
 
 
+def by_structure(name: str, values: Tensor, batch: Batch) -> Tensor:  # [rows, ...] → [structures]
+    """The sum of all `values` of each structure, whose rows are those of the label `name`."""
+    of_rows = values.reshape(len(values), -1).sum(1)
+    return of_rows.new_zeros(len(batch)).index_add(0, batch.structure, of_rows) if LABELS[name].per_atom else of_rows
+
+
 def residual(name: str, outputs: Outputs, batch: Batch, labelled: Tensor) -> Tensor:  # in the label's shape
     """Prediction minus label in the structures that are `labelled` [structures], and zero in the others.
 
@@ -26,10 +32,16 @@ def residual(name: str, outputs: Outputs, batch: Batch, labelled: Tensor) -> Ten
     return torch.where(on_rows(name, labelled, batch), outputs[name] - batch.labels[name], 0)
 
 
+def intensive_residual(name: str, outputs: Outputs, batch: Batch) -> Tensor:  # in the label's shape
+    """The `residual` wherever there is a label. That of an extensive label is taken per atom."""
+    error = residual(name, outputs, batch, batch.has[name])
+    return error / on_rows(name, batch.sizes, batch) if LABELS[name].extensive else error
+
+
 def count_values(name: str, batch: Batch, labelled: Tensor) -> Tensor:  # []
     """How many numbers the label `name` has in the structures that are `labelled` [structures]."""
     label = LABELS[name]
-    rows = torch.where(labelled, batch.sizes if label.per_atom else 1, 0).sum()
+    rows = (labelled * batch.sizes if label.per_atom else labelled).sum()
     return rows * prod(label.shape)
 
 

@@ -1,5 +1,6 @@
 """Run a model over a data set."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from data_lmdb import (
@@ -23,11 +25,15 @@ from data_lmdb import (
 from data_lmdb.loading.batches import load_on_host_and_device
 from data_lmdb.splits.marks import mark_keys_among, set_named
 from range_e3.evaluation.errors import Errors
-from range_e3.evaluation.outputs import ParityPlot, append_predictions
+from range_e3.evaluation.outputs import append_predictions
+from range_e3.evaluation.parity import ParityPlot
+from range_e3.model.calibration import NO_ENERGY_ZERO
 from range_e3.model.force_field import ForceField, Outputs
 from range_e3.model.reading import read_for
 from range_e3.runs.files import write_json
 from range_e3.runs.ranks import ALONE, Ranks
+
+logger = logging.getLogger(__name__)
 
 BATCH_ATOMS = 500  # larger batches are no faster on a CPU
 BYTES_PER_ATOM = 10e6  # of a GPU's memory; twice what plain torch takes for the default MACE on water
@@ -74,11 +80,18 @@ def predictions(
             yield Predicted(indices, batch, {name: value.detach().cpu() for name, value in outputs.items()})
 
 
+def comparable(model: ForceField, outputs: Outputs) -> Outputs:
+    """Those of the `outputs` that can be set against labels."""
+    if model.calibration.knows_energy_zero:
+        return outputs
+    return {name: value for name, value in outputs.items() if name != "energy"}
+
+
 def measure(model: ForceField, data: Sequence[Structure], ranks: Ranks = ALONE, workers: int = 0) -> Errors:
     """Every rank gets the errors of the whole `data`, with each structure counted once."""
     mine = Errors()
     for _, batch, outputs in predictions(model, data, ranks, workers):
-        mine.add(outputs, batch)
+        mine.add(comparable(model, outputs), batch)
     return merged_over(ranks, mine)
 
 
@@ -122,22 +135,26 @@ def evaluate(
     total, parity = Errors(), ParityPlot(model.calibration)
     groups: dict[Any, Errors] = defaultdict(Errors)
     for indices, batch, outputs in predictions(model, structures):
-        members = Subset(structures, indices)
-        total.add(outputs, batch)
+        members, compared = Subset(structures, indices), comparable(model, outputs)
+        total.add(compared, batch)
+        chosen: dict[Any, Tensor] = {None: torch.ones(len(batch), dtype=torch.bool)}  # [structures], by group
         if group_by is not None:
             values = [structure.properties().get(group_by, UNGROUPED) for structure in members]
-            for value in set(values):
-                groups[value].add(outputs, batch, chosen=torch.tensor([each == value for each in values]))
+            chosen = {value: torch.tensor([each == value for each in values]) for value in set(values)}
+            for value, in_group in chosen.items():
+                groups[value].add(compared, batch, in_group)
         if folder is not None:
             append_predictions(folder / "predictions.xyz", list(members), outputs)
-            parity.add(outputs, batch)
+            parity.add(compared, batch, chosen)
+    if total.labelled.get("energy") and not model.calibration.knows_energy_zero:
+        logger.warning("%s So there is no energy error.", NO_ENERGY_ZERO)
 
     metrics = total.metrics()
     if group_by is not None:
         numbers_first = sorted(groups, key=lambda value: (isinstance(value, str), value))
         metrics["groups"] = {str(value): groups[value].metrics() for value in numbers_first}
     if folder is not None:
-        parity.save(folder / "parity.png")
+        parity.save(folder / "parity.png", metrics)
         write_json(folder / "errors.json", metrics)
     return metrics
 

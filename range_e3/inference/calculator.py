@@ -1,6 +1,7 @@
 """A model as an ASE calculator."""
 
 import copy
+import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,8 +17,11 @@ from data_lmdb import InputError, Structure
 from range_e3.inference.freezing import freeze
 from range_e3.inference.predictor import Predictor
 from range_e3.inference.staging import Staging
+from range_e3.model.calibration import NO_ENERGY_ZERO
 from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import load
+
+logger = logging.getLogger(__name__)
 
 NO_VOLUME = "Stress needs a cell of three vectors."
 CELL_IS_IGNORED = (
@@ -42,6 +46,8 @@ class Calculator(calculator.Calculator):
             raise TypeError(f"{', '.join(options)} can be set only when the model is given as a path.")
         with torch.inference_mode(False):  # forces need autograd, whatever the caller has switched off
             frozen = freeze(model if isinstance(model, ForceField) else load(model, **options), tables)
+        if not frozen.calibration.knows_energy_zero:
+            logger.warning("%s", NO_ENERGY_ZERO)
         self._predictor = Predictor(frozen, tape=tape)
         self._staging = Staging(frozen)
         self._state: tuple[float, float] | None = None  # charge and spin of the results

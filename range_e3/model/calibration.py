@@ -8,10 +8,15 @@ from data_lmdb import ReadOptions
 from range_e3.long_range.domain import Domain
 from range_e3.physics.priors import Priors
 
+NO_ENERGY_ZERO = (
+    "This model was trained without energies, so only its energy differences between structures of the same atoms "
+    "have a meaning."
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
-    """Python floats, so they stay float64 whatever the model is cast to. `training/survey.py` fits them."""
+    """Python floats, so they stay float64 whatever the model is cast to. `training/data/survey.py` fits them."""
 
     elements: Sequence[int]
     """Atomic numbers, ascending."""
@@ -21,6 +26,8 @@ class Calibration:
     """If the references are given isolated-atom energies: what an atom with neighbours adds on average, eV."""
     state_energies: Sequence[float] = (0.0, 0.0, 0.0)
     """Energy per unit of charge, charge² and multiplicity - 1, eV."""
+    knows_energy_zero: bool = True
+    """False after training without energies. Only differences between structures of the same atoms then count."""
     energy_scale: float = 1.0
     """The network's unit of energy, eV."""
     mean_neighbours: float = 20.0
@@ -35,6 +42,11 @@ class Calibration:
     """Of a model of beads."""
     domain: Domain | None = None
     """None where the training data is not known: in a new, an imported or a version 1 model."""
+
+    def bound_energies(self) -> list[float]:
+        """For each element, the constant that an atom with neighbours adds, eV."""
+        binding = self.binding_energies or [0.0] * len(self.elements)
+        return [reference + gain for reference, gain in zip(self.reference_energies, binding, strict=True)]
 
     def to_json(self) -> dict[str, Any]:
         """As a model file stores it."""

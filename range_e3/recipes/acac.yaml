@@ -7,3 +7,4 @@ train:
   epochs: 250
   batch_size: 5
   learning_rate: 0.08
+  energy_weight: 10

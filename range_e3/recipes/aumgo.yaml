@@ -11,3 +11,4 @@ train:
   epochs: 300
   batch_size: 4
   learning_rate: 0.03
+  energy_weight: 10

@@ -14,4 +14,4 @@ train:
   epochs: 200
   batch_size: 8
   learning_rate: 0.08
-  patience: null
+  energy_weight: 10

@@ -12,4 +12,3 @@ train:
   batch_size: 10
   learning_rate: 0.1
   energy_weight: 5
-  patience: null

@@ -9,3 +9,4 @@ train:
   epochs: 24
   batch_size: 4
   learning_rate: 0.04
+  energy_weight: 10

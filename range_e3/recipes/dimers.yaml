@@ -18,4 +18,3 @@ train:
   batch_size: 8
   learning_rate: 0.04
   energy_weight: 100
-  patience: null

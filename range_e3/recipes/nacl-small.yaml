@@ -16,3 +16,4 @@ train:
   epochs: 30
   batch_size: 10
   learning_rate: 0.05
+  energy_weight: 10

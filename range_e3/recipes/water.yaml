@@ -12,3 +12,4 @@ train:
   epochs: 40
   batch_size: 1
   learning_rate: 0.04
+  energy_weight: 10

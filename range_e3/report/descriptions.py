@@ -51,7 +51,10 @@ def describe_model(facts: Mapping[str, Any]) -> str:
     """A line for each option among the `facts` of `model_facts`, and for how its data was read."""
     reading = {name: value for name, value in facts["calibration"]["reading"].items() if value}
     elements = ", ".join(symbol_of(number) for number in facts["calibration"]["elements"])
-    return _lines({"elements": elements, "parameters": facts["parameters"], **facts["config"], **reading})
+    lines = {"elements": elements, "parameters": facts["parameters"], **facts["config"], **reading}
+    if not facts["calibration"]["knows_energy_zero"]:
+        lines["energy zero"] = "none, since it was trained without energies"
+    return _lines(lines)
 
 
 def _span(bounds: Sequence[float] | None) -> str:

@@ -8,8 +8,8 @@ from range_e3.model.model_file import load
 from range_e3.runs.ranks import ALONE, usable_device
 from range_e3.studies.results import VariantResult, mean_and_spread, plus_minus
 from range_e3.training import RunConfig
-from range_e3.training.feed import Feed
-from range_e3.training.splits import load_splits
+from range_e3.training.data.feed import Feed
+from range_e3.training.data.splits import load_splits
 
 ERRORS = {"energy_mae": "energy MAE (meV)", "forces_mae": "force MAE (meV/Å)"}
 COSTS = {"seconds": "relative time", "bytes": "relative memory"}

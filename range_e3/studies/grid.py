@@ -18,8 +18,9 @@ from range_e3.model.model_file import BEST_MODEL
 from range_e3.report.tables import printable
 from range_e3.training import RunConfig
 from range_e3.training.config import PATH_OPTIONS
-from range_e3.training.first_model import with_inherited_settings
+from range_e3.training.defaults import CONSTANTS
 from range_e3.training.run_folder import RunFolder
+from range_e3.training.start.inheritance import with_inherited_settings
 
 MOST_CELLS = 10_000
 LONGEST_FOLDER_NAME = 60  # letters, before the hash
@@ -124,7 +125,7 @@ def _identity(config: RunConfig, digest_of_file: Callable[[str], str]) -> str:
     contents = {name: digest_of_file(path) for name, path in paths.items() if path}
     idle = [f"train.{name}" for name in config.idle_loss_options()]
     options = {name: value for name, value in config.identity().items() if name not in idle}
-    return json.dumps(options | contents, sort_keys=True)
+    return json.dumps(options | contents | {"defaults": CONSTANTS}, sort_keys=True)
 
 
 def _refuse_idle_difference(same_runs: Mapping[str, RunConfig]) -> None:

@@ -10,7 +10,7 @@ from range_e3.model.config import ModelConfig
 from range_e3.studies.grid import Variants
 from range_e3.studies.methods import METHODS
 from range_e3.training import RunConfig
-from range_e3.training.first_model import with_inherited_settings
+from range_e3.training.start.inheritance import with_inherited_settings
 
 WIDEST = 4096  # master channels
 INVARIANT = {"long_range": "range", "range_variant": "smooth", "master_degree": 0}

@@ -15,9 +15,10 @@ from range_e3.options import check_fields, options_in, pick_options, plain, refu
 from range_e3.training.loss import LossConfig, every_loss_option
 
 # These change how a run is carried out, but not what it computes.
-EXECUTION_OPTIONS = ("device", "workers", "fused", "checkpoint_minutes", "tensorboard")
+EXECUTION_OPTIONS = ("device", "workers", "fused", "checkpoint_minutes", "tensorboard", "wandb")
 # These name files, which count by their content.
-PATH_OPTIONS = ("train", "valid", "test", "isolated_atoms", "train_indices", "valid_indices", "test_indices")
+DATA_FILES = ("train", "valid", "test", "isolated_atoms", "replay")
+PATH_OPTIONS = (*DATA_FILES, "train_indices", "valid_indices", "test_indices")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,28 +53,41 @@ class DataConfig(ReadOptions):
     """Seed of that split, which the run's seed leaves alone."""
     isolated_atoms: str | None = None
     """A file of single atoms. The model then gives exactly these energies for an atom alone."""
+    config_type_weights: dict[str, float] | None = field(default=None, hash=False)
+    """Weights of structures by their config_type, as in '{dimer: 0.1}'. Default stands for those without one."""
+    replay: str | None = None
+    """Data that the warm start was trained on. Some of it joins each epoch, so that the model does not forget it."""
+    replay_ratio: Annotated[float, Within(1e-6, 1000)] = 1.0
+    """Replayed structures in an epoch, for each structure of the training set."""
 
     def __post_init__(self) -> None:
         check_fields(self)
         super().__post_init__()
+        for name, weight in (self.config_type_weights or {}).items():
+            if not 0 <= weight < inf:
+                raise InputError(f"The weight of config_type {name} is {weight}, but must be finite and at least 0.")
+
+    def path_of(self, name: str) -> str:
+        """Where the set train, valid, test or replay comes from."""
+        return getattr(self, name) or self.train
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     """The optimisation. The weights of the loss are `--train.` flags too, and belong to `LossConfig`."""
 
-    epochs: Annotated[int, Within(1, inf)] = 100
-    """Passes over the training data. The schedule spans them."""
+    epochs: Annotated[int | None, Within(1, inf)] = None
+    """Passes over the training data, which the schedule spans (default: 100). A run that is given more goes on."""
     batch_size: Annotated[int | None, Within(1, inf)] = None
-    """Most structures in a batch, over all ranks (default: 8, unless batch_atoms is given)."""
+    """Most structures in a batch, over all ranks (default: by the length of the run, unless batch_atoms is given)."""
     batch_atoms: Annotated[int | None, Within(1, inf)] = None
     """Most atoms in a batch, over all ranks. A larger structure goes alone."""
     accumulate: Annotated[int, Within(1, inf)] = 1
     """Batches in a step. They pass through the model one by one, and count as one."""
     optimizer: Literal["soap", "adam"] = "soap"
     """SOAP is Adam in the eigenbasis of each weight matrix's gradients."""
-    learning_rate: Annotated[float, Within(1e-12, inf)] = 0.02
-    """Peak of the schedule."""
+    learning_rate: Annotated[float | None, Within(1e-12, inf)] = None
+    """Peak of the schedule (default: 0.07; for a warm start, the gentler the better that fits the data already)."""
     warmup: Annotated[float, Within(0, 1)] = 0.03
     """Share of the steps in which the learning rate rises. It then falls linearly to zero."""
     weight_decay: Annotated[float, Within(0, inf)] = 0.0
@@ -82,12 +96,14 @@ class TrainConfig:
     """Largest norm of a step's gradient."""
     average_decay: Annotated[float, Within(0, 0.999999)] = 0.99
     """Decay of the running average of the weights, which is what gets validated and saved; 0 for no average."""
-    patience: Annotated[int | None, Within(1, inf)] = 50
-    """Stop after this many epochs without a better validation loss; null never stops early."""
+    patience: Annotated[int | None, Within(1, inf)] = None
+    """Stop after this many epochs without a better validation loss, even before the rate has fallen."""
     warm_start: str | None = None
-    """Go on from this model file. A local model gets the masters of the model options, which begin as the identity."""
+    """Fine-tune this model. A local model gets the masters of the model options, which begin as the identity."""
     freeze_backbone: bool = False
     """With warm_start, train the masters only."""
+    refit_energies: bool | None = None
+    """With warm_start, fit all reference energies again (default: if the labels are at another level of theory)."""
     device: str = "cpu"
     """A torch device, such as cuda."""
     dtype: Literal["float32", "float64"] | None = None
@@ -100,11 +116,18 @@ class TrainConfig:
     """Save the state this often, besides after each epoch and on SIGTERM or Ctrl-C."""
     tensorboard: bool = False
     """Also log to OUT/tensorboard."""
+    wandb: bool = False
+    """Also log to Weights & Biases, which takes its settings from variables such as WANDB_PROJECT and WANDB_MODE."""
 
     def __post_init__(self) -> None:
         check_fields(self)
         if self.freeze_backbone and not self.warm_start:
             raise InputError("freeze_backbone would freeze random weights. Give a trained model as train.warm_start.")
+
+    @property
+    def total_epochs(self) -> int:
+        """`epochs`, or its default."""
+        return self.epochs or 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +149,8 @@ class RunConfig:
         check_fields(self)
         if not self.out:
             raise InputError("out is empty. Name a new folder for the run.")
+        if self.data.replay and not self.train.warm_start:
+            raise InputError("data.replay keeps a trained model from forgetting. Give that model as train.warm_start.")
 
     @classmethod
     def from_options(
@@ -179,6 +204,7 @@ class RunConfig:
         if model.long_range not in BLOCKS.built_in:
             return []
         idle = [f"{name}_weight" for name, label in LABELS.items() if not label.essential]
+        idle += self.loss_config().general.idle()
         has_gate = model.resolved().get("size_gate") and model.masters > 1
         return idle if has_gate else [*idle, "gate_penalty"]
 

@@ -13,7 +13,7 @@ from backbones import Options, Within
 from data_lmdb import LABELS, Batch, Label
 from range_e3.model.force_field import ForceField, Outputs
 from range_e3.options import as_input_errors, options_in, pick_options, without_none
-from range_e3.training.terms import LOSS_TERMS, BlockPenalty, LossTerm, SquaredError
+from range_e3.training.terms import LOSS_TERMS, BlockPenalty, Form, LabelError, LossTerm
 
 Weight = Annotated[float, Within(0, inf)]
 FLOOR = 1e-20  # under the root, which has no slope at zero
@@ -23,10 +23,21 @@ FLOOR = 1e-20  # under the root, which has no slope at zero
 class LossOptions(Options):
     """The options of the loss, apart from the weight of each label."""
 
+    loss: Form = "squared"
+    """What is made of each error."""
+    outlier_factor: Annotated[float, Within(1, inf)] = 10.0
+    """The squared loss weighs an error down if it is over this many times the usual one; inf for never."""
+    huber_delta: Annotated[float, Within(1e-12, inf)] = 0.01
+    """Below this error, in each label's unit, the huber loss is quadratic."""
     gate_penalty: Weight = 1e-4
     """Weight of the long-range block's penalty, which for masters is the size gate's L1 norm."""
     losses: tuple[str, ...] = ()
     """Further terms, by the names that they were registered under."""
+
+    def idle(self) -> list[str]:
+        """Each of these belongs to one form of the loss."""
+        forms = {"outlier_factor": "squared", "huber_delta": "huber"}
+        return [name for name, form in forms.items() if form != self.loss]
 
 
 class LossConfig:
@@ -40,7 +51,7 @@ class LossConfig:
             self.further = {name: pick_options(LOSS_TERMS.options_of(name), self.given) for name in self.general.losses}
 
     def weight_of(self, label: str) -> float:
-        """Of that label's mean squared error."""
+        """Of that label's mean error."""
         return self.label_weights[f"{label}_weight"]
 
     def resolved(self) -> dict[str, Any]:
@@ -57,25 +68,36 @@ class LossConfig:
     def build(self, model: ForceField) -> "Loss":
         """The loss for this `model`."""
         scale = model.calibration.energy_scale
+        form, huber_delta = self.general.loss, self.general.huber_delta
         terms: list[LossTerm] = [
-            SquaredError(name, self.weight_of(name)) for name in LABELS if self.weight_of(name) > 0
+            LabelError(name, self.weight_of(name), form, huber_delta) for name in LABELS if self.weight_of(name) > 0
         ]
         terms.append(BlockPenalty(self.general.gate_penalty))
         supplied = {"cutoff": model.config.cutoff, "energy_scale": scale}
         with as_input_errors():
             terms += [LOSS_TERMS.create(name, options, supplied) for name, options in self.further.items()]
-        return Loss(terms, scale)
+        return Loss(terms, scale, form == "squared", self.general.outlier_factor)
 
 
 @dataclass(frozen=True)
 class Loss:
-    """sqrt(Σ_terms total / count) / energy_scale + Σ_terms penalty.
+    """sqrt(Σ_terms total / count) / energy_scale + Σ_terms penalty. Unless it `is_squared`, there is no root.
 
-    Under the root the gradient keeps its size as errors fall, so one clipping norm serves a whole run.
+    Either way the gradient keeps its size as errors fall, so one clipping norm serves a whole run.
     """
 
     terms: Sequence[LossTerm]
     energy_scale: float
+    is_squared: bool = True
+    outlier_factor: float = inf
+
+    def weighs(self, label: str) -> bool:
+        """Whether that label's error is among the terms."""
+        return any(isinstance(term, LabelError) and term.label == label for term in self.terms)
+
+    def limit(self, usual_loss: float) -> float:
+        """The weighted squared error beyond which a row is an outlier."""
+        return (self.outlier_factor * usual_loss * self.energy_scale) ** 2
 
     def wants_stress(self, batch: Batch) -> bool:
         """Whether any term does."""
@@ -85,17 +107,22 @@ class Loss:
         """Each term's `count`."""
         return _stacked([term.count(batch) for term in self.terms], like=batch.positions)
 
-    def totals(self, outputs: Outputs, batch: Batch) -> Tensor:  # [terms]
-        """Each term's `total`."""
-        return _stacked([term.total(outputs, batch) for term in self.terms], like=batch.positions)
+    def totals(self, outputs: Outputs, batch: Batch, limit: Tensor | None = None) -> Tensor:  # [] → [terms]
+        """Each term's `total`. The errors of labels are weighed down beyond the `limit`."""
+        totals = [
+            term.total(outputs, batch, limit) if isinstance(term, LabelError) else term.total(outputs, batch)
+            for term in self.terms
+        ]
+        return _stacked(totals, like=batch.positions)
 
     def sum_of_means(self, totals: Tensor, counts: Tensor) -> Tensor:  # [terms], [terms] → []
-        """In units of the energy scale squared. It is linear in `totals`, so the batches of a step add up."""
-        return (totals / torch.where(counts > 0, counts, 1)).sum() / self.energy_scale**2
+        """Without a unit. It is linear in `totals`, so the batches of a step add up."""
+        unit = self.energy_scale**2 if self.is_squared else self.energy_scale
+        return (totals / torch.where(counts > 0, counts, 1)).sum() / unit
 
     def of_data(self, sum_of_means: Tensor) -> Tensor:  # []
-        """The loss without the penalties, which is what gets logged and picks the best model."""
-        return (sum_of_means + FLOOR).sqrt()
+        """The loss without the penalties, which is what gets logged."""
+        return (sum_of_means + FLOOR).sqrt() if self.is_squared else sum_of_means
 
     def penalty(self, model: ForceField) -> Tensor | float:
         """The sum of the terms' penalties."""
@@ -122,7 +149,7 @@ def _label_weights(labels: tuple[Label, ...]) -> type:
         name = f"{label.name}_weight"
         unit = f"{label.unit}/atom" if label.extensive else label.unit
         fields.append((name, Weight, field(default=label.loss_weight)))
-        lines.append(f"    {name}: Of the mean squared error in {unit}, where the data and the model have this label.")
+        lines.append(f"    {name}: Of the error in {unit}, where the data and the model have this label.")
     return make_dataclass("LabelWeights", fields, namespace={"__doc__": "\n".join(lines)}, frozen=True, kw_only=True)
 
 

@@ -5,37 +5,45 @@ import json
 import logging
 import statistics
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from data_lmdb import LABELS, DataSource, InputError
+from data_lmdb import LABELS, DataSource, InputError, Structure, sizes_of
 from data_lmdb.loading.opening import listed
 from data_lmdb.store.shard import file_sha256
-from range_e3.evaluation import measure
 from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import Checkpoint, load, load_checkpoint, model_path
 from range_e3.options import UnusedOptionWarning
 from range_e3.runs.files import write_json
 from range_e3.runs.ranks import Ranks, join_ranks
 from range_e3.runs.signals import Interrupted
-from range_e3.training.config import RunConfig
-from range_e3.training.feed import Feed
-from range_e3.training.first_model import first_model, predicted_labels, with_inherited_settings
+from range_e3.training.config import DATA_FILES, RunConfig
+from range_e3.training.data.feed import Feed
+from range_e3.training.data.overlap import refuse_training_data_as_test
+from range_e3.training.data.passes import Passes
+from range_e3.training.data.splits import Splits, load_splits, saved_splits
+from range_e3.training.data.views import EnergyShift, Shifted
+from range_e3.training.defaults import RATE, warm_start_rate, with_default_batch
 from range_e3.training.loop import Loop, Progress
-from range_e3.training.monitoring import Monitor, plot_learning_curve, require_tensorboard
-from range_e3.training.overlap import refuse_training_data_as_test
-from range_e3.training.passes import Passes
+from range_e3.training.progress.boards import require_boards
+from range_e3.training.progress.monitoring import Monitor, plot_learning_curve
+from range_e3.training.progress.scoring import score
 from range_e3.training.run_folder import RunFolder
-from range_e3.training.splits import Splits, load_splits, saved_splits
+from range_e3.training.start.energy_zero import replay_shift
+from range_e3.training.start.fine_tuning import relative_error
+from range_e3.training.start.first_model import first_model, predicted_labels
+from range_e3.training.start.inheritance import with_inherited_settings
 from range_e3.training.trainer import Trainer, TrainingDiverged
 
 logger = logging.getLogger(__name__)
 
-SURVEY_VERSION = 1  # raise it when a tally changes, so that a stored survey is made again
+SURVEY_VERSION = 2  # raise it when a tally changes, so that a stored survey is made again
 
 
 def train(
@@ -51,14 +59,14 @@ def train(
     Args:
         source: The training data: a file, a folder of shards, or a list of `Atoms` or of `Structure`s.
         out: The run's folder: a new one, or that of the same run, which then continues.
-        data: The `--data.` options, such as `{"valid_fraction": 0.1}`. "valid" and "test" may be lists too.
+        data: The `--data.` options, such as `{"valid_fraction": 0.1}`. "valid", "test" and "replay" may be lists too.
         model: The `--model.` options, such as `{"channels": 32}`.
         train: The `--train.` options, such as `{"epochs": 50}`.
         seed: Of the first weights and the order of the batches.
     """
     data_options = {**(data or {}), "train": source}
     in_memory = {}
-    for name in ("train", "valid", "test", "isolated_atoms"):
+    for name in DATA_FILES:
         if not isinstance(data_options.get(name), str | Path | None):
             stand_in = f"<{name} data>"  # for config.yaml and for messages
             in_memory[stand_in] = listed(data_options[name])
@@ -73,11 +81,11 @@ def run_training(config: RunConfig, in_memory: Mapping[str, DataSource] | None =
 
     A path of `config.data` that is a key of `in_memory` stands for those structures.
     """
-    if config.train.tensorboard:
-        require_tensorboard()
+    require_boards(config.train)
     with join_ranks(config.train.device) as (ranks, device), ExitStack() as stack:
         folder = RunFolder(config.out)
-        config = with_inherited_settings(config, ranks.on_leader(folder.stored_options), in_memory)
+        stored = ranks.on_leader(folder.stored_options)
+        config = with_inherited_settings(config, stored, in_memory)
         _check_options(config, speak=ranks.leads)
         status = ranks.on_leader(folder.status)
         ranks.on_leader(lambda: folder.check(config))
@@ -86,6 +94,9 @@ def run_training(config: RunConfig, in_memory: Mapping[str, DataSource] | None =
             splits = load_splits(config.data, in_memory, ranks)
         else:
             splits = saved_splits(config.data, saved_sets)
+        config = replace(config, train=with_default_batch(config.train, sizes_of(splits.train)))
+        epochs_before = stored["train"]["epochs"] if stored and status.has_checkpoint else config.train.total_epochs
+        has_more_epochs = config.train.total_epochs > epochs_before
 
         def claim_folder() -> None:
             stack.enter_context(folder.claim())
@@ -95,7 +106,7 @@ def run_training(config: RunConfig, in_memory: Mapping[str, DataSource] | None =
         # Up to here a signal simply ends the process, since there is nothing to save.
         if status.has_checkpoint:
             checkpoint = _resume(folder, config, splits)
-            if status.is_finished:
+            if status.is_finished and not has_more_epochs:
                 logger.info("%s is finished already.", folder.path)
                 return json.loads(folder.summary.read_text(encoding="utf-8"))
             ranks.on_leader(claim_folder)
@@ -103,22 +114,43 @@ def run_training(config: RunConfig, in_memory: Mapping[str, DataSource] | None =
         else:
             survey_key = _survey_key(config, splits)
             ranks = stack.enter_context(ranks.heeding_signals())
-            checkpoint = _begin(folder, config, splits, survey_key, ranks, claim_folder)
-        progress = Progress(**checkpoint.values)
-        ranks.on_leader(lambda: folder.rewind(progress.epochs))
+            config, checkpoint = _begin(folder, config, splits, survey_key, ranks, claim_folder)
+        loop = _loop_from(checkpoint, folder, config, splits, ranks, device, stack)
+        if has_more_epochs:
+            loop.extend()
+        _run_loop(loop)
+        return _finish(folder, config, splits, loop.progress, ranks, device)
 
-        feed = Feed(splits.train, config, ranks)
-        model = checkpoint.model.to(device)
-        loss = config.loss_config().build(model)
-        trainer = Trainer(model, config.train, feed.total_steps(), ranks, loss)
-        if status.has_checkpoint:
-            trainer.restore(checkpoint.tensors)
-            logger.info("Continuing after step %d.", trainer.steps)
-        monitor = None
-        if ranks.leads:
-            monitor = Monitor(config.train, folder.path, trainer.steps, trainer.total_steps, stack)
-        _run_loop(Loop(trainer, feed, splits, progress, folder, monitor))
-        return _finish(folder, config, splits, progress, ranks, device)
+
+def _loop_from(
+    checkpoint: Checkpoint,
+    folder: RunFolder,
+    config: RunConfig,
+    splits: Splits,
+    ranks: Ranks,
+    device: torch.device,
+    stack: ExitStack,
+) -> Loop:
+    """Ready for the step after the `checkpoint`. What it opens closes with `stack`."""
+    progress = Progress(**checkpoint.values)
+    ranks.on_leader(lambda: folder.rewind(progress.rows))
+    replay: Sequence[Structure] = ()
+    if splits.replay and progress.energy_shift:
+        replay = Shifted(splits.replay, EnergyShift(**progress.energy_shift))
+    feed = Feed(splits.train, config, ranks, replay)
+    model = checkpoint.model.to(device)
+    trainer = Trainer(model, config.train, feed.total_steps(), ranks, config.loss_config().build(model))
+    trainer.first_step = progress.first_step
+    if checkpoint.tensors:
+        trainer.restore(checkpoint.tensors)
+        logger.info("Continuing after step %d.", trainer.steps)
+    else:
+        size = f", batch_size {config.train.batch_size}" if config.train.batch_size else ""
+        logger.info("%d steps%s, learning_rate %g.", trainer.total_steps, size, config.train.learning_rate)
+    monitor = None
+    if ranks.leads:
+        monitor = Monitor(config, trainer.steps, trainer.total_steps, progress.seconds, stack)
+    return Loop(trainer, feed, splits, progress, folder, monitor)
 
 
 def _check_options(config: RunConfig, speak: bool) -> None:
@@ -138,8 +170,8 @@ def _begin(
     survey_key: str,
     ranks: Ranks,
     claim_folder: Callable[[], None],
-) -> Checkpoint:
-    """The first model. Data that is refused leaves no folder."""
+) -> tuple[RunConfig, Checkpoint]:
+    """The options with their learning rate, and the first model. Data that is refused leaves no folder."""
     passes = Passes(ranks, ranks.on_leader(lambda: folder.read_survey(survey_key)))
     if passes.record.finished or passes.record.stopped:
         logger.info("Using the survey in %s.", folder.survey)
@@ -155,9 +187,25 @@ def _begin(
         ranks.on_leader(save_survey)
         raise
     ranks.on_leader(save_survey)
+
+    progress = Progress(data=splits.fingerprint(predicted_labels(model, splits)))
+    rate = config.train.learning_rate
+    if config.train.warm_start:
+        trained = load(config.train.warm_start)
+        has_new_block = trained.is_local and not model.is_local
+        rate = rate or ranks.on_leader(lambda: warm_start_rate(relative_error(model, splits.train), has_new_block))
+        if splits.replay:
+            progress.energy_shift = ranks.on_leader(partial(_begin_replay, model, trained, splits.replay))
+    config = replace(config, train=replace(config.train, learning_rate=rate or RATE))
     ranks.on_leader(lambda: folder.start(config, splits))
-    fingerprint = splits.fingerprint(predicted_labels(model, splits))
-    return Checkpoint(model, tensors={}, values={"data": fingerprint})
+    return config, Checkpoint(model, tensors={}, values=asdict(progress))
+
+
+def _begin_replay(model: ForceField, trained: ForceField, replay: Sequence[Structure]) -> dict[str, Any]:
+    """Say how well the start knows these structures, and return the fields of their `EnergyShift`."""
+    error = 1000 * relative_error(model, replay) * model.calibration.energy_scale
+    logger.info("replay: %d structures; the start's forces are off by about %.3g meV/Å there", len(replay), error)
+    return asdict(replay_shift(model, trained.calibration, replay))
 
 
 def _survey_key(config: RunConfig, splits: Splits) -> str:
@@ -185,7 +233,9 @@ def _run_loop(loop: Loop) -> None:
     try:
         loop.run()
     except TrainingDiverged as error:
-        kept = f"The best model so far stays in {folder.best}. " if loop.progress.best_epoch else ""
+        kept = f"The best model so far stays in {folder.best}. " if loop.progress.epochs else ""
+        if not kept and loop.trainer.ranks.leads:
+            folder.clear()
         raise TrainingDiverged(f"{error} {kept}Lower train.learning_rate, and check the data's units.") from None
     finally:
         if loop.trainer.ranks.leads:
@@ -198,17 +248,20 @@ def _finish(
 ) -> dict[str, Any]:
     rows = ranks.on_leader(folder.epochs)  # the others wait here until the leader has written the best model
     best = load(folder.best, device=str(device), fused=config.train.fused)
-    errors = {}
-    for name, structures in splits.sets():
-        if structures:
-            errors[name] = measure(best, structures, ranks, config.train.workers).metrics()
     summary = {
         "parameters": sum(weight.numel() for weight in best.parameters()),
         "epochs": progress.epochs,
         "best_epoch": progress.best_epoch,
         "seconds": progress.seconds,
-        "seconds_per_step": statistics.median(row["seconds_per_step"] for row in rows),
-        "errors": errors,
+        "seconds_per_step": statistics.median(row["seconds_per_step"] for row in rows if row["epoch"]),
+        **score(best, splits, config, ranks),
     }
+    if progress.best_epoch == 0 and ranks.leads:
+        logger.warning(
+            "No epoch was better than the warm start on the validation set, so %s is that start. The trained weights "
+            "are in %s. Try a lower train.learning_rate, or more epochs.",
+            folder.best,
+            folder.last,
+        )
     ranks.on_leader(lambda: write_json(folder.summary, summary))
     return summary

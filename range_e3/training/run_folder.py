@@ -19,9 +19,9 @@ from range_e3.model.model_file import BEST_MODEL, VERSION_1_OPTIONS
 from range_e3.options import without_none
 from range_e3.runs.files import write_whole
 from range_e3.runs.folder import ResumableFolder, cut_back
-from range_e3.training.config import RunConfig, identity_of
-from range_e3.training.passes import Record
-from range_e3.training.splits import Splits
+from range_e3.training.config import RunConfig, TrainConfig, identity_of
+from range_e3.training.data.passes import Record
+from range_e3.training.data.splits import Splits
 
 
 class RunStatus(NamedTuple):
@@ -39,7 +39,7 @@ class RunStatus(NamedTuple):
 class RunFolder(ResumableFolder):
     """The folder at `path`. docs/training.md lists its files."""
 
-    starting_files = ("config.yaml", "survey.json", "*_indices.npy", "last.safetensors", "tensorboard")
+    starting_files = ("config.yaml", "survey.json", "*_indices.npy", "last.safetensors", "tensorboard", "wandb")
 
     def __init__(self, path: str | Path) -> None:
         super().__init__(path, log="metrics.jsonl")
@@ -58,7 +58,13 @@ class RunFolder(ResumableFolder):
         if not self.config.is_file() or not (self.checkpoint.exists() or self.best.exists()):
             return None
         stored = yaml.safe_load(self.config.read_text(encoding="utf-8"))
-        return stored if isinstance(stored, dict) and stored.keys() >= {"data", "model", "train", "seed"} else None
+        if not isinstance(stored, dict) or not stored.keys() >= {"data", "model", "train", "seed"}:
+            return None
+        if "loss" not in stored["train"]:  # it began before there was a choice, when the default batch was fixed
+            stored["train"] |= {"loss": "squared", "outlier_factor": "inf"}
+            if not (stored["train"]["batch_size"] or stored["train"]["batch_atoms"]):
+                stored["train"]["batch_size"] = 8
+        return stored
 
     def check(self, config: RunConfig) -> None:
         """Refuse a folder that holds anything but the run with this `config`, or the traces of one that never saved."""
@@ -66,7 +72,7 @@ class RunFolder(ResumableFolder):
         if stored is None:
             self.require_unused()
             return
-        if not self.checkpoint.exists() and (len(self.epochs()) > 1 or self.summary.exists()):
+        if not self.checkpoint.exists() and (any(row["epoch"] > 1 for row in self.epochs()) or self.summary.exists()):
             raise InputError(
                 f"{self.path} holds a run without its checkpoint, so it cannot continue. Choose another --out; "
                 "train.warm_start goes on from its model."
@@ -77,6 +83,8 @@ class RunFolder(ResumableFolder):
             defaults = {name: stored["model"].get(name) for name in (*VERSION_1_OPTIONS, "size_gate")}
             config = replace(config, model=defaults | without_none(config.model))
         before = identity_of(stored | {"model": ModelConfig(stored["model"]).effective()})
+        before["train.epochs"] = max(before["train.epochs"], config.train.total_epochs)  # it may be given more
+        del before["train.patience"]  # which changes no step
         self.require_same(before, config.identity(), advice="train.warm_start goes on from its model with new options.")
 
     def sets_of_version_1(self) -> dict[str, np.ndarray] | None:
@@ -113,10 +121,24 @@ class RunFolder(ResumableFolder):
             else:
                 path.unlink(missing_ok=True)
 
-    def rewind(self, epochs: int) -> None:
-        """Keep the log's rows of this many `epochs`. Later ones will run again."""
+    def clear(self) -> None:
+        """Of a run that has failed before its first epoch was logged, so that other options may use the folder."""
+        self.checkpoint.unlink(missing_ok=True)
+        self.best.unlink(missing_ok=True)
+        self.rewind(0)
+
+    def extend(self, config: TrainConfig) -> None:
+        """Note that the run now has the epochs and the patience of `config`, and so is not finished."""
+        options = self.stored_options()
+        assert options is not None
+        options["train"] |= {"epochs": config.epochs, "patience": config.patience}
+        self.summary.unlink(missing_ok=True)
+        write_whole(self.config, yaml.safe_dump(options, sort_keys=False, allow_unicode=True).encode())
+
+    def rewind(self, kept: int) -> None:
+        """Keep so many rows of the log. Later epochs will run again."""
         rows = self.log.read_bytes().splitlines(keepends=True)
-        cut_back([self.log], [sum(map(len, rows[:epochs]))])
+        cut_back([self.log], [sum(map(len, rows[:kept]))])
 
     def append_epoch(self, row: dict[str, Any]) -> None:
         """To the log."""

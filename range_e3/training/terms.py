@@ -1,12 +1,18 @@
 """The terms of the loss. docs/new-loss.md shows how to add one."""
 
+from math import prod
+from typing import Literal
+
 import torch
 from torch import Tensor
+from torch.nn.functional import smooth_l1_loss
 
 from backbones import Registry
 from data_lmdb import LABELS, Batch
-from range_e3.evaluation.errors import count_values, on_rows, residual
+from range_e3.evaluation.errors import by_structure, count_values, intensive_residual, on_rows
 from range_e3.model.force_field import ForceField, Outputs
+
+Form = Literal["squared", "absolute", "huber"]
 
 
 class LossTerm:
@@ -36,26 +42,68 @@ class LossTerm:
         return 0.0
 
 
-class SquaredError(LossTerm):
-    """weight × mean(w_s (prediction - label)²), over the components of one `label`; w_s is what the data says."""
+class LabelError(LossTerm):
+    """The mean error of one `label` over the structures that have it, times their weights in the data.
 
-    def __init__(self, label: str, weight: float) -> None:
+    An extensive label's error is taken per atom. With e the RMS of its components in one row, such as one atom's
+    force, the `form` makes of it
+
+        squared     weight e²
+        absolute    weight e
+        huber       weight (e - δ / 2) beyond δ = `huber_delta`, and weight e² / 2δ below.
+    """
+
+    def __init__(self, label: str, weight: float, form: Form, huber_delta: float) -> None:
         self.label = label
         self.weight = weight
+        self.form = form
+        self.huber_delta = huber_delta
+        self.components = prod(LABELS[label].shape)
 
-    def total(self, outputs: Outputs, batch: Batch) -> Tensor | float:
-        if self.label not in outputs or self.label not in batch.labels:
-            return 0.0
-        error = residual(self.label, outputs, batch, batch.has[self.label])
-        if LABELS[self.label].extensive:
-            error = error / on_rows(self.label, batch.sizes, batch)
-        return self.weight * torch.sum(on_rows(self.label, batch.weights[self.label], batch) * error.square())
+    def total(self, outputs: Outputs, batch: Batch, limit: Tensor | None = None) -> Tensor | float:
+        """A row whose weight e² is beyond the `limit` [] is an outlier, and is weighed down."""
+        return self._of_rows(outputs, batch, limit).sum() if self._applies_to(outputs, batch) else 0.0
 
     def count(self, batch: Batch) -> Tensor | int:
-        return count_values(self.label, batch, batch.has[self.label]) if self.label in batch.labels else 0
+        return count_values(self.label, batch, batch.has[self.label]) if self.label in batch.labelled else 0
 
     def wants_stress(self, batch: Batch) -> bool:
         return self.label == "stress" and "stress" in batch.labelled
+
+    def of_structures(self, outputs: Outputs, batch: Batch) -> tuple[Tensor, Tensor]:  # each [structures]
+        """Each one's share of the `total`, and its share of the `count` times its weight in the data."""
+        if not self._applies_to(outputs, batch):
+            return batch.positions.new_zeros(len(batch)), batch.positions.new_zeros(len(batch))
+        totals = by_structure(self.label, self._of_rows(outputs, batch), batch)
+        rows = batch.sizes if LABELS[self.label].per_atom else 1
+        return totals, batch.weights[self.label] * rows * self.components
+
+    def _applies_to(self, outputs: Outputs, batch: Batch) -> bool:
+        return self.label in outputs and self.label in batch.labelled
+
+    def _of_rows(self, outputs: Outputs, batch: Batch, limit: Tensor | None = None) -> Tensor:  # [rows]
+        """A row counts once for each of its components."""
+        error = intensive_residual(self.label, outputs, batch).reshape(-1, self.components)
+        weights = self.weight * on_rows(self.label, batch.weights[self.label], batch).flatten()
+        if self.form == "squared":
+            squares = (error * error).sum(1)
+            if limit is not None:
+                squares = _weighed_down(squares, limit * (self.components / self.weight))
+            return weights * squares
+        size = torch.linalg.vector_norm(error, dim=1) / self.components**0.5
+        if self.form == "huber":
+            size = smooth_l1_loss(size, torch.zeros_like(size), reduction="none", beta=self.huber_delta)
+        return weights * size * self.components
+
+
+def _weighed_down(squares: Tensor, limit: Tensor) -> Tensor:  # [rows], [] → [rows]
+    """With w = min(1, limit / square), the slope is that of w square: a larger outlier pulls less.
+
+    The value is w² square. It would otherwise swell the loss's root, and so shorten the whole step.
+    """
+    w = (limit / squares.detach()).clamp(max=1)
+    with_the_slope = w * squares
+    return with_the_slope.addcmul(with_the_slope.detach(), w - 1)  # plus a constant, (w - 1) w square
 
 
 class BlockPenalty(LossTerm):

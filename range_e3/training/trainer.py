@@ -15,14 +15,17 @@ from range_e3.inference.predictor import suits_a_recording
 from range_e3.inference.recordings import PATIENCE
 from range_e3.model.force_field import ForceField
 from range_e3.runs.ranks import ALONE, Ranks
-from range_e3.training.adam import Adam
 from range_e3.training.config import TrainConfig
+from range_e3.training.defaults import RATE
 from range_e3.training.filling import can_be_filled, filled
 from range_e3.training.loss import Loss, LossConfig
-from range_e3.training.soap import Soap
-from range_e3.training.stacking import shaped_like
+from range_e3.training.optimisers.adam import Adam
+from range_e3.training.optimisers.soap import Soap
+from range_e3.training.optimisers.stacking import shaped_like
 
 OPTIMIZERS: dict[str, type[Soap | Adam]] = {"soap": Soap, "adam": Adam}
+USUAL_LOSS_DECAY = 0.95
+LEAST_LOSS = 1e-8  # keeps that mean above zero
 
 
 class TrainingDiverged(RuntimeError):
@@ -57,15 +60,19 @@ class Trainer:
         self.averaged_weights = _trained_weights(self.average)
         self.optimizer = OPTIMIZERS[config.optimizer](self.weights, config.weight_decay)
         self.steps = 0
+        self.usual_loss = 1.0  # a running geometric mean; an untrained model is off by about the energy scale
+        self.first_step = 0  # of the schedule; a run that is given more epochs warms up again from there
         replays = model.device.type != "cpu" and config.fused and can_be_filled(model, self.loss)
         self.graphs = Graphs(PATIENCE) if replays else None
 
     @property
     def learning_rate(self) -> float:
         """Of the next step: a linear rise over the warm-up, then a linear fall to zero."""
-        rising = (self.steps + 1) / max(self.config.warmup * self.total_steps, 1)
-        falling = (self.total_steps - self.steps) / max((1 - self.config.warmup) * self.total_steps, 1)
-        return self.config.learning_rate * min(rising, falling, 1)
+        warmup = self.config.warmup
+        rising = (self.steps - self.first_step + 1) / max(warmup * (self.total_steps - self.first_step), 1)
+        falling = (self.total_steps - self.steps) / max((1 - warmup) * self.total_steps, 1)
+        peak = self.config.learning_rate or RATE
+        return peak * min(rising, falling, 1)
 
     def gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:  # [], [weights]
         """The loss of all ranks' `batches` as one, and its gradient with that of the penalties.
@@ -79,11 +86,12 @@ class Trainer:
         for batch in batches:
             counts += loss.counts(batch)
         counts = self.ranks.sum(counts)
+        limit = counts.new_full((), loss.limit(self.usual_loss))
 
         sum_of_means = counts.new_zeros(())
         gradient = self.weights[0].new_zeros(sum(weight.numel() for weight in self.weights))
         for batch in self.ranks.interruptible(batches):
-            share, share_gradient = self._replayed_share(batch, counts)
+            share, share_gradient = self._replayed_share(batch, counts, limit)
             gradient += share_gradient
             sum_of_means += share
         sum_of_means = self.ranks.sum(sum_of_means).requires_grad_()
@@ -96,13 +104,21 @@ class Trainer:
         return value.detach(), gradient
 
     def step(self, batches: Sequence[Batch]) -> float:
-        """Train on this rank's `batches`. Returns the loss before the step, without the penalties."""
+        """Train on this rank's `batches`. Returns the loss before the step, without the penalties.
+
+        If that or its gradient is not finite, it raises `TrainingDiverged` and changes nothing.
+        """
         value, gradient = self.gradient(batches)
         norm = self.clip(gradient)
         loss, length = torch.stack([value, norm]).tolist()  # the step's only wait for the device
         if not (math.isfinite(loss) and math.isfinite(length)):
             raise TrainingDiverged(f"The loss or its gradient is not finite at step {self.steps + 1}.")
+        least = max(self.usual_loss / self.loss.outlier_factor, LEAST_LOSS)
+        if loss < least and self.loss.is_squared:
+            # All its labels may be outliers, which the root would bring back to full strength.
+            gradient *= loss / least
         self.update(gradient)
+        self.usual_loss = self.usual_loss**USUAL_LOSS_DECAY * max(loss, least) ** (1 - USUAL_LOSS_DECAY)
         return loss
 
     def clip(self, gradient: Tensor) -> Tensor:  # [weights] → []
@@ -127,27 +143,29 @@ class Trainer:
         """Everything but the model's own weights."""
         state = {f"average/{name}": tensor for name, tensor in self.average.state_dict().items()}
         state |= {f"optimizer/{name}": tensor for name, tensor in self.optimizer.state().items()}
+        state["usual_loss"] = torch.tensor(self.usual_loss, dtype=torch.float64)
         return state | {"steps": torch.tensor(self.steps)}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """The inverse of `state`."""
         self.steps = int(state["steps"])
+        self.usual_loss = float(state.get("usual_loss", 1.0))  # version 1 has none
         self.average.load_state_dict({name: state[f"average/{name}"] for name in self.average.state_dict()})
         if self.steps > 0:  # before that, a checkpoint need not hold the optimiser
             keys = [key for key in state if key.startswith("optimizer/")]
             self.optimizer.restore({key.removeprefix("optimizer/"): state[key] for key in keys})
 
-    def _share(self, batch: Batch, counts: Tensor) -> tuple[Tensor, Tensor | float]:  # [terms] → [], [weights]
+    def _share(self, batch: Batch, counts: Tensor, limit: Tensor) -> tuple[Tensor, Tensor | float]:  # → [], [weights]
         """What one batch adds to the sum of means, and the gradient of that."""
         outputs = self.model.predict(batch, stress=self.loss.wants_stress(batch))
-        share = self.loss.sum_of_means(self.loss.totals(outputs, batch), counts)
+        share = self.loss.sum_of_means(self.loss.totals(outputs, batch, limit), counts)
         return share.detach(), self._gradient_of(share)
 
-    def _replayed_share(self, batch: Batch, counts: Tensor) -> tuple[Tensor, Tensor | float]:
+    def _replayed_share(self, batch: Batch, counts: Tensor, limit: Tensor) -> tuple[Tensor, Tensor | float]:
         """`_share`, from a CUDA graph where that pays."""
         if self.graphs is None or not self.graphs.repeatable or not suits_a_recording(self.model, batch):
-            return self._share(batch, counts)
-        return self.graphs(self._share, filled(self.model.ready(batch), self.model.config.cutoff), counts)
+            return self._share(batch, counts, limit)
+        return self.graphs(self._share, filled(self.model.ready(batch), self.model.config.cutoff), counts, limit)
 
     def _gradient_of(self, value: Tensor | float) -> Tensor | float:  # [] → [weights]
         if not (isinstance(value, Tensor) and value.requires_grad):

@@ -11,27 +11,34 @@ from data_lmdb import Batch, Structure, load_batches, plan_batches, sizes_of
 from range_e3.model.force_field import ForceField
 from range_e3.runs.ranks import Ranks
 from range_e3.training.config import RunConfig
-
-DEFAULT_BATCH_SIZE = 8
+from range_e3.training.data.views import Joined
+from range_e3.training.defaults import with_default_batch
 
 
 class Feed:
-    """The batches of `data` for the run with this `config`, as one of its `ranks` sees them."""
+    """The batches of `data` for the run with this `config`, as one of its `ranks` sees them.
 
-    def __init__(self, data: Sequence[Structure], config: RunConfig, ranks: Ranks) -> None:
-        self.data = data
+    Each epoch also gets a new random sample of the structures to `replay`.
+    """
+
+    def __init__(
+        self, data: Sequence[Structure], config: RunConfig, ranks: Ranks, replay: Sequence[Structure] = ()
+    ) -> None:
+        self.data = Joined(data, replay) if replay else data
+        self.own = len(data)  # structures; the replayed ones follow
+        self.replayed = min(math.ceil(config.data.replay_ratio * len(data)), len(replay))  # in an epoch
         self.seed = config.seed
-        self.settings = config.train
         self.ranks = ranks
-        self.sizes = sizes_of(data)
+        self.sizes = sizes_of(self.data)
+        self.settings = with_default_batch(config.train, self.sizes[: self.own])
 
     def plan(self, epoch: int) -> Sequence[np.ndarray]:
         """The batches of an `epoch`, shuffled across all shards, before they are shared among ranks."""
-        structures, atoms = self.settings.batch_size, self.settings.batch_atoms
-        if structures is None and atoms is None:
-            structures = DEFAULT_BATCH_SIZE
-        order = np.random.default_rng([self.seed, epoch]).permutation(len(self.sizes))
-        return plan_batches(self.sizes, order, structures, atoms)
+        generator = np.random.default_rng([self.seed, epoch])
+        order = generator.permutation(self.own + self.replayed)
+        sample = generator.choice(len(self.data) - self.own, self.replayed, replace=False)
+        order[order >= self.own] = self.own + sample
+        return plan_batches(self.sizes, order, self.settings.batch_size, self.settings.batch_atoms)
 
     def steps(self, epoch: int) -> int:
         """In that `epoch`, counted from 1."""
@@ -39,7 +46,7 @@ class Feed:
 
     def total_steps(self) -> int:
         """Of the whole run. With a budget of atoms, each epoch's order gives another number."""
-        epochs = self.settings.epochs
+        epochs = self.settings.total_epochs
         if self.settings.batch_atoms is None:
             return epochs * self.steps(1)
         return sum(self.steps(epoch) for epoch in range(1, epochs + 1))

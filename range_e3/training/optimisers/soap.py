@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from backbones.kernels.torch_private import add_each, scale_each
-from range_e3.training.stacking import Stack, Stacking, shaped_like
+from range_e3.training.optimisers.stacking import Stack, Stacking, shaped_like
 
 MOMENTUM = 0.95  # β1
 SQUARE_DECAY = 0.99  # β2

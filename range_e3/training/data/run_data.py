@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from data_lmdb import DataSource, InputError, ReadOptions, Structure, open_data, reading_of, sizes_of
+from data_lmdb import DataSource, InputError, ReadOptions, Structure, Subset, open_data, reading_of, sizes_of
 from data_lmdb.species import symbol_of
 from data_lmdb.splits.marks import find_marks, sets_of_marks
-from range_e3.model.reading import chosen_options, has_keys_and_units, open_as_trained
+from range_e3.model.reading import UNITS, chosen_options, has_keys_and_units, name_of, open_as_trained
 from range_e3.runs.ranks import ALONE, Ranks
-from range_e3.training.config import DataConfig
+from range_e3.training.config import DATA_FILES, DataConfig
 
 ONLY_THE_ENERGY = {"forces_key": "none", "stress_key": "none", "label_keys": {}, "label_units": {}}
 
@@ -43,6 +43,17 @@ class RunData:
         source, given = self._source(path), self._given_for(path)
         return open_as_trained(self.reading, source, given) if self.follows else open_data(source, ReadOptions(**given))
 
+    def replayed(self, path: str) -> Subset:
+        """The structures there that are neither marked as held out nor isolated atoms."""
+        refuse_replay_of_unknown_unit(self.reading, self._source(path))
+        data = self.open(path)
+        marks = self.marked_sets(data, path)
+        isolated = [index for index in np.flatnonzero(sizes_of(data) == 1) if _is_marked_as_isolated(data[int(index)])]
+        indices = np.setdiff1d(np.arange(len(data)), [*marks["valid"], *marks["test"], *isolated])
+        if not len(indices):
+            raise InputError(f"No structure of {path} is left to replay, since all are marked as held out.")
+        return Subset(data, indices)
+
     def marked_sets(self, data: Sequence[Structure], path: str) -> dict[str, np.ndarray]:
         """The indices that the `data` from this `path` marks train, valid and test."""
         parts = self.ranks.on_each(lambda: find_marks(data, self.ranks.share(len(data))))
@@ -72,11 +83,20 @@ class RunData:
 
     def _given_for(self, path: str) -> dict[str, Any]:
         """Keys and units are for the run's files. Shards refuse them only if the run has no file at all."""
-        paths = filter(None, (self.config.train, self.config.valid, self.config.test, self.config.isolated_atoms))
+        paths = filter(None, (getattr(self.config, name) for name in DATA_FILES))
         run_has_files = any(has_keys_and_units(self._source(each)) for each in paths)
         if run_has_files and not has_keys_and_units(self._source(path)):
             return chosen_options(self.config.adjustments())
         return chosen_options(self.config)
+
+
+def refuse_replay_of_unknown_unit(reading: ReadOptions, replay: DataSource) -> None:
+    """If the earlier or the new data needed a unit in its `reading`, that of a file to `replay` would be a guess."""
+    if chosen_options(reading).keys() & UNITS and has_keys_and_units(replay):
+        raise InputError(
+            f"The earlier or the new training data has units of its own, and {name_of(replay)} may or may not have "
+            "the same. Convert it with `range-e3 prepare`, and give those shards as data.replay."
+        )
 
 
 def _is_marked_as_isolated(structure: Structure) -> bool:

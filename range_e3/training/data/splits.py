@@ -22,7 +22,8 @@ from data_lmdb import (
 from data_lmdb.splits.marks import SETS
 from range_e3.runs.ranks import ALONE, Ranks
 from range_e3.training.config import DataConfig
-from range_e3.training.run_data import RunData
+from range_e3.training.data.run_data import RunData
+from range_e3.training.data.views import WeightedByType
 
 HELD_OUT = ("test", "valid")  # in the order in which they are taken
 Marks = Mapping[str, np.ndarray]
@@ -37,6 +38,7 @@ class Splits(NamedTuple):
     test: Subset  # may be empty
     isolated_energies: dict[int, float]  # by atomic number; may be empty
     reading: ReadOptions  # the record that the model keeps
+    replay: Subset | None = None  # earlier data of a warm start
 
     def sets(self) -> list[tuple[str, Subset]]:
         """Each with its name."""
@@ -45,7 +47,8 @@ class Splits(NamedTuple):
     def fingerprint(self, labels: Collection[str]) -> str:
         """It changes with the content of any set. Of the optional labels, it needs to cover only these `labels`."""
         isolated = repr(sorted(self.isolated_energies.items()))
-        return " ".join([*(fingerprint(data, labels) for _, data in self.sets()), isolated])
+        replay = [fingerprint(self.replay, labels)] if self.replay else []
+        return " ".join([*(fingerprint(data, labels) for _, data in self.sets()), isolated, *replay])
 
 
 def load_splits(config: DataConfig, in_memory: Mapping[str, DataSource] | None = None, ranks: Ranks = ALONE) -> Splits:
@@ -79,7 +82,13 @@ def load_splits(config: DataConfig, in_memory: Mapping[str, DataSource] | None =
     if not sets["valid"]:
         training, validation = _split_off(source, training, config)
         sets["valid"] = Subset(source, validation)
-    return Splits(Subset(source, training), sets["valid"], sets["test"], isolated_energies, files.reading)
+    sets["train"] = Subset(source, training)
+    if config.replay:
+        sets["replay"] = files.replayed(config.replay)
+    if config.config_type_weights:
+        for name in sets.keys() - {"test"}:
+            sets[name] = Subset(WeightedByType(sets[name].data, config.config_type_weights), sets[name].indices)
+    return Splits(isolated_energies=isolated_energies, reading=files.reading, **sets)
 
 
 def saved_splits(config: DataConfig, indices: Mapping[str, np.ndarray]) -> Splits:

@@ -9,8 +9,19 @@ import numpy as np
 from data_lmdb import Structure
 
 ROWS_BEFORE_QR = 4096
+STATE_TERMS = 3  # q, q² and multiplicity - 1
 # The columns of a row. Atomic number z is counted in column FIRST_COUNT + z.
 STATES, ENERGY, FIRST_COUNT = slice(0, 3), 3, 4
+
+
+def energy_terms(structure: Structure, elements: Sequence[int]) -> np.ndarray:  # [elements + 3]
+    """What the fit's coefficients multiply: the count of each of the `elements` and then the states, all per atom."""
+    counts = np.bincount(structure.numbers, minlength=max(elements) + 1)[list(elements)]
+    return np.concatenate([counts, _states(structure)]) / len(structure.numbers)
+
+
+def _states(structure: Structure) -> list[float]:
+    return [structure.charge, structure.charge**2, structure.spin - 1]
 
 
 class FittedEnergies(NamedTuple):
@@ -33,8 +44,7 @@ class EnergyFit:
 
     def add(self, structure: Structure) -> None:
         """One that has an energy."""
-        states = [structure.charge, structure.charge**2, structure.spin - 1]
-        row = np.concatenate([np.array([*states, structure.energy]), np.bincount(structure.numbers)])
+        row = np.concatenate([np.array([*_states(structure), structure.energy]), np.bincount(structure.numbers)])
         self.merge(EnergyFit(rows=[(row / len(structure.numbers)).tolist()], structures=1))
 
     def merge(self, other: "EnergyFit") -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from range_e3.training.stacking import shaped_like
+from range_e3.training.optimisers.stacking import shaped_like
 
 
 class Adam:

@@ -1,0 +1,1 @@
+"""The data of a run: its files, its sets, its survey and its batches."""

@@ -1,0 +1,1 @@
+"""They take the gradient of all weights as one vector."""
