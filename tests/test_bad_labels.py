@@ -103,7 +103,7 @@ def test_a_wrong_training_label_is_named_and_the_model_learns_the_rest(train, wa
     assert "such as structure 12." in error and f"Worst {label} in the train set" in error
     assert 12 in splits_of(tmp_path / "run")["train"]
     clean, found = (range_e3.evaluate(range_e3.load(tmp_path / name), waters) for name in ("clean", "run"))
-    assert found["forces_rmse"] < 2 * clean["forces_rmse"] and found["energy_rmse"] < 0.05
+    assert found["forces_rmse"] < 1.2 * clean["forces_rmse"] and found["energy_rmse"] < 1.5 * clean["energy_rmse"]
 
 
 def test_a_config_type_of_weight_0_counts_as_unlabelled(train, data, tmp_path):

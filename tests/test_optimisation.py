@@ -56,15 +56,29 @@ def test_the_other_losses_take_the_rms_of_each_force_whichever_way_it_points(bui
     assert value.item() == pytest.approx(expected)
 
 
-def test_the_pull_of_an_outlier_falls_as_its_error_grows(build):
-    batch = collate([Structure(numbers=[1] * 3, positions=np.eye(3), forces=np.zeros((3, 3)))])
-    forces = torch.tensor([0.5, 10, 1000], dtype=torch.float64)[:, None].repeat(1, 3).requires_grad_()
-    loss = LossConfig({}).build(build())
+@pytest.mark.parametrize(
+    ("at_fault", "slopes", "total"),
+    [("label", [0.5, 1 / 2, 1 / 1000], 0.25 + 0.25 + 0.04), ("model", [0.5, 2, 1000], 0.25 + 4 + 1e6)],
+)
+def test_the_pull_of_an_error_falls_as_it_grows_only_if_the_label_is_at_fault(build, at_fault, slopes, total):
+    errors = torch.tensor([0.5, 2, 1000], dtype=torch.float64)[:, None].repeat(1, 3)
+    labels = -errors if at_fault == "label" else torch.zeros_like(errors)
+    batch = collate([Structure(numbers=[1] * 3, positions=np.eye(3), forces=labels.numpy())])
+    forces, loss = (labels + errors).requires_grad_(), LossConfig({}).build(build())
     limit = torch.tensor(loss.limit(usual_loss=0.1))  # an error of 1 eV/Å
-    total = loss.totals({"forces": forces}, batch, limit).sum()
-    assert total.item() == pytest.approx(3 * (0.5**2 + 10**-2 + 1000**-2))
-    (slope,) = torch.autograd.grad(total, forces)
-    assert slope[:, 0].tolist() == pytest.approx([2 * 0.5, 2 / 10, 2 / 1000])
+    found = loss.totals({"forces": forces}, batch, limit).sum()
+    assert found.item() == pytest.approx(3 * total)
+    assert torch.autograd.grad(found, forces)[0][:, 0].tolist() == pytest.approx([2 * slope for slope in slopes])
+
+
+@pytest.mark.parametrize("label", ["energy", "forces"])
+def test_a_model_that_is_suddenly_wrong_everywhere_raises_the_limit(build, batch, label):
+    model = build()
+    loss = LossConfig({"energy_weight": 0, "forces_weight": 0, f"{label}_weight": 1}).build(model)
+    trainer = Trainer(model, TrainConfig(learning_rate=1e-9), 100, loss=loss)
+    trainer.usual_loss = 1e-4
+    losses = [trainer.step([batch]) for _ in range(5)]
+    assert losses == sorted(losses) and 1.1e-4 < trainer.usual_loss < losses[-1]
 
 
 @pytest.fixture

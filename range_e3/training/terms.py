@@ -13,6 +13,7 @@ from range_e3.evaluation.errors import by_structure, count_values, intensive_res
 from range_e3.model.force_field import ForceField, Outputs
 
 Form = Literal["squared", "absolute", "huber"]
+LEAST_SHARE = 0.04  # of the limit, that an outlier adds to the loss: by default as much as twice the usual error
 
 
 class LossTerm:
@@ -88,22 +89,34 @@ class LabelError(LossTerm):
         if self.form == "squared":
             squares = (error * error).sum(1)
             if limit is not None:
-                squares = _weighed_down(squares, limit * (self.components / self.weight))
+                squares = _weighed_down(squares, self._blame(squares, batch), limit * (self.components / self.weight))
             return weights * squares
         size = torch.linalg.vector_norm(error, dim=1) / self.components**0.5
         if self.form == "huber":
             size = smooth_l1_loss(size, torch.zeros_like(size), reduction="none", beta=self.huber_delta)
         return weights * size * self.components
 
+    def _blame(self, squares: Tensor, batch: Batch) -> Tensor:  # [rows] both
+        """How much of each squared error the label could be to blame for.
 
-def _weighed_down(squares: Tensor, limit: Tensor) -> Tensor:  # [rows], [] → [rows]
-    """With w = min(1, limit / square), the slope is that of w square: a larger outlier pulls less.
+        What goes beyond the label's own size is the model's fault, and must keep its pull, or a model that begins to
+        diverge would never be called back. The size of an energy says nothing, since its zero is arbitrary.
+        """
+        if LABELS[self.label].extensive:
+            return squares.detach()
+        labels = batch.labels[self.label].reshape(-1, self.components)
+        return torch.minimum(squares.detach(), labels.square().sum(1))
 
-    The value is w² square. It would otherwise swell the loss's root, and so shorten the whole step.
+
+def _weighed_down(squares: Tensor, blame: Tensor, limit: Tensor) -> Tensor:  # [rows], [rows], [] → [rows]
+    """With w = min(1, limit / blame), the slope is that of w square: a more distant label pulls less.
+
+    The value is smaller again by w, or it would swell the loss's root and so shorten the whole step. It stays above
+    the usual one, or the limit would shrink with every outlier.
     """
-    w = (limit / squares.detach()).clamp(max=1)
+    w = (limit / blame).clamp(max=1)
     with_the_slope = w * squares
-    return with_the_slope.addcmul(with_the_slope.detach(), w - 1)  # plus a constant, (w - 1) w square
+    return with_the_slope.addcmul(with_the_slope.detach(), w.clamp(min=LEAST_SHARE) - 1)  # plus a constant
 
 
 class BlockPenalty(LossTerm):

@@ -25,7 +25,7 @@ from range_e3.training.optimisers.stacking import shaped_like
 
 OPTIMIZERS: dict[str, type[Soap | Adam]] = {"soap": Soap, "adam": Adam}
 USUAL_LOSS_DECAY = 0.95
-LEAST_LOSS = 1e-8  # keeps that mean above zero
+LEAST_LOSS = 1e-4  # or one batch without labels would make every later error an outlier
 
 
 class TrainingDiverged(RuntimeError):
@@ -82,8 +82,8 @@ class Trainer:
         own losses, which differs as soon as their label counts do.
         """
         loss, model = self.loss, self.model
-        counts = torch.zeros(len(loss.terms), dtype=torch.float64, device=model.device)
-        for batch in batches:
+        counts = loss.counts(batches[0]) if batches else self.weights[0].new_zeros(len(loss.terms), dtype=torch.float64)
+        for batch in batches[1:]:
             counts += loss.counts(batch)
         counts = self.ranks.sum(counts)
         limit = counts.new_full((), loss.limit(self.usual_loss))
@@ -100,7 +100,9 @@ class Trainer:
         (slope,) = torch.autograd.grad(value, sum_of_means)
         gradient = self.ranks.sum(gradient)
         gradient /= slope.reciprocal()
-        gradient += self._gradient_of(loss.penalty(model))
+        penalty = loss.penalty(model)
+        if isinstance(penalty, Tensor):
+            gradient += self._gradient_of(penalty)
         return value.detach(), gradient
 
     def step(self, batches: Sequence[Batch]) -> float:
@@ -113,12 +115,8 @@ class Trainer:
         loss, length = torch.stack([value, norm]).tolist()  # the step's only wait for the device
         if not (math.isfinite(loss) and math.isfinite(length)):
             raise TrainingDiverged(f"The loss or its gradient is not finite at step {self.steps + 1}.")
-        least = max(self.usual_loss / self.loss.outlier_factor, LEAST_LOSS)
-        if loss < least and self.loss.is_squared:
-            # All its labels may be outliers, which the root would bring back to full strength.
-            gradient *= loss / least
         self.update(gradient)
-        self.usual_loss = self.usual_loss**USUAL_LOSS_DECAY * max(loss, least) ** (1 - USUAL_LOSS_DECAY)
+        self.usual_loss = self.usual_loss**USUAL_LOSS_DECAY * max(loss, LEAST_LOSS) ** (1 - USUAL_LOSS_DECAY)
         return loss
 
     def clip(self, gradient: Tensor) -> Tensor:  # [weights] → []
