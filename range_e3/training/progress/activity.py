@@ -11,6 +11,7 @@ from data_lmdb import Structure, collate, sizes_of
 from range_e3.long_range import Range
 from range_e3.long_range.masters.recording import recorded_attention
 from range_e3.model.force_field import ForceField
+from range_e3.training.data.screening import evenly_spaced
 
 SAMPLE_ATOMS = 300
 
@@ -25,7 +26,7 @@ def block_activity(model: ForceField, data: Sequence[Structure]) -> dict[str, di
     if model.is_local:
         return {}
     count = int(np.clip(SAMPLE_ATOMS / sizes_of(data).mean(), 1, len(data)))
-    batch = collate([data[int(index)] for index in np.linspace(0, len(data) - 1, count)]).to(model.device)
+    batch = collate(evenly_spaced(data, count)).to(model.device)
     followed = model.config.resolved().get("range_layers", range(model.backbone.num_layers))
     updates: dict[str, float] = {}
 

@@ -43,7 +43,7 @@ def validate(model: ForceField, data: Sequence[Structure], loss: Loss, ranks: Ra
         return is_bulk_or_has_stress(batch) or loss.wants_stress(batch)
 
     errors, structures = Errors(), StructureErrors(data)
-    label_terms = {number: term for number, term in enumerate(loss.terms) if isinstance(term, LabelError)}
+    label_terms = [number for number, term in enumerate(loss.terms) if isinstance(term, LabelError)]
     totals = torch.zeros(len(loss.terms), dtype=torch.float64)
     counts = torch.zeros_like(totals)
     shares = totals.new_zeros(len(loss.terms), len(data))  # of each structure in a total
@@ -52,10 +52,12 @@ def validate(model: ForceField, data: Sequence[Structure], loss: Loss, ranks: Ra
         compared = comparable(model, outputs)
         errors.add(compared, batch)
         structures.add(indices, compared, batch)
-        totals += loss.totals(outputs, batch)
         counts += loss.counts(batch)
-        for number, term in label_terms.items():
-            shares[number, indices], weights[number, indices] = term.of_structures(compared, batch)
+        for number, term in enumerate(loss.terms):
+            if isinstance(term, LabelError):
+                shares[number, indices], weights[number, indices] = term.of_structures(compared, batch)
+            else:
+                totals[number] += term.total(outputs, batch)
     totals, counts = ranks.sum(torch.stack([totals, counts]))
     shares, weights = ranks.sum(torch.stack([shares, weights]))
     structures.merge_over(ranks)
@@ -63,10 +65,11 @@ def validate(model: ForceField, data: Sequence[Structure], loss: Loss, ranks: Ra
     bend = inf if loss.outlier_factor == inf else BEND * loss.energy_scale
     of_labels = 0.0
     for number in label_terms:
-        totals[number] = shares[number].sum() if bend == inf else 0
         if bend < inf and counts[number] > 0:
             total = _sum_of_errors(shares[number].numpy(), weights[number].numpy(), loss.is_squared, bend)
             of_labels += total / counts[number].item() / loss.energy_scale
+        else:
+            totals[number] = shares[number].sum()
     value = of_labels + loss.of_data(loss.sum_of_means(totals, counts)).item()
 
     has_forces = loss.weighs("forces") and "forces" in structures.labels()
