@@ -130,6 +130,7 @@ def dense_block(weights, heads, geometry, h, environment, H):
     T, probes, invariants = {}, {}, []
     for l, A in environment.items():
         gates = linear("tensors.gates", he).reshape(len(h), 2, 2, len(environment), -1)[:, :, :, l - 1, None]
+        gates = 4 * np.tanh(gates / 4)
         solid = o3.spherical_harmonics(l, torch.tensor(geometry.direction), False, "component").numpy()[:, :, None]
         irrep = f"{l}{'eo'[l % 2]}"
         source, probes[l] = (
@@ -151,7 +152,9 @@ def dense_block(weights, heads, geometry, h, environment, H):
     m += wide[:, -1] * linear("broadcast.own_value", h)
 
     fields = {l: np.einsum("iIc,iImc->imc", by_channel(beta[:, :-1], T[l].shape[-1]), T[l][fragment]) for l in T}
+    fields = {l: field / np.sqrt(1 + (field**2).mean(1, keepdims=True)) for l, field in fields.items()}
     if T:
-        m += linear("tensors.to_atoms", np.hstack([(fields[l] * probes[l]).sum(1) / np.sqrt(2 * l + 1) for l in T]))
+        overlaps = np.hstack([(fields[l] * probes[l]).sum(1) / np.sqrt(2 * l + 1) for l in T])
+        m += linear("tensors.to_atoms", np.arcsinh(overlaps))
     added = {1: linear("tensors.write_back.maps.1o", fields[1])} if T else {}
     return h + linear("output", soft_root(m) + silu(layer_norm("atom_norm", linear("hidden", m)))), added, H, alpha

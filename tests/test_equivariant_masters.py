@@ -38,10 +38,12 @@ def test_a_twist_between_distant_groups_needs_degree_two(build, backbone, degree
     assert abs(energy[1] - energy[0]) > 1e-6 if degree >= 2 else abs(energy[1] - energy[0]) < 1e-12
 
 
-def test_tensors_follow_their_equations():
+@pytest.mark.parametrize("bounded", [False, True])
+def test_tensors_follow_their_equations(bounded):
     torch.manual_seed(0)
     options = {"masters": 3, "heads": 2, "tensor_channels": 6, "master_channels": 8, "solid_harmonics": True}
-    config, irreps = range_e3.ModelConfig(master_degree=2, **options).block_options, o3.Irreps("5x1o + 5x2e")
+    config = range_e3.ModelConfig(master_degree=2, bounded_tensors=bounded, **options).block_options
+    irreps = o3.Irreps("5x1o + 5x2e")
     block = MasterTensors(config, o3.Irreps("4x0e + 7x1o"), irreps, 0, 5.0, 1.0, 1.0).double()
     structure = torch.tensor([0, 0, 0, 1, 1])
     sharing = Sharing(batch_of(molecule("H2O"), molecule("CO")), None)
@@ -55,6 +57,7 @@ def test_tensors_follow_their_equations():
     features, to_atoms = block.broadcast(atoms, beta, tensors, gate, structure, {vector: vectors})
 
     gates, products, overlaps, fields = block.gates(scalars).reshape(5, 2, 2, 2, 6), [], [], []
+    gates = 4 * torch.tanh(gates / 4) if bounded else gates
     alpha, beta, member = alpha.repeat_interleave(3, 2), beta.repeat_interleave(3, 2), torch.eye(2).double()[structure]
     for n, (irrep, projected) in enumerate(block.project(environment).items()):
         solid = o3.spherical_harmonics(irrep.l, direction, False, "component")[:, :, None]
@@ -64,12 +67,34 @@ def test_tensors_follow_their_equations():
         )
         pooled = torch.einsum("is,iIc,imc->sImc", member, alpha, source)
         products.append((pooled * block.partner.maps[str(irrep)](pooled)).sum(2).asinh())
-        fields.append(torch.einsum("is,sI,iIc,sImc->imc", member, gate[..., 0], beta[:, :3], pooled))
-        overlaps.append((fields[-1] * probe).sum(1) / irrep.dim**0.5)
+        field = torch.einsum("is,sI,iIc,sImc->imc", member, gate[..., 0], beta[:, :3], pooled)
+        fields.append(field / (1 + field.square().mean(1, keepdim=True)).sqrt() if bounded else field)
+        overlap = (fields[-1] * probe).sum(1) / irrep.dim**0.5
+        overlaps.append(overlap.asinh() if bounded else overlap)
         torch.testing.assert_close(tensors[irrep], pooled)
     torch.testing.assert_close(to_masters, block.to_masters(torch.cat(products, -1)))
     torch.testing.assert_close(to_atoms, block.to_atoms(torch.cat(overlaps, -1)))
     torch.testing.assert_close(features[vector], vectors + block.write_back.maps["1o"](fields[0]))
+
+
+def test_what_tensors_add_stays_small_however_large_the_features_grow():
+    """Their powers once multiplied from layer to layer, until a long run on the cumulenes overflowed."""
+    torch.manual_seed(0)
+    config = range_e3.ModelConfig(master_degree=2, solid_harmonics=True).block_options
+    irreps = o3.Irreps("5x1o + 5x2e")
+    block = MasterTensors(config, o3.Irreps("4x0e + 7x1o"), irreps, 0, 5.0, 1.0, 1.0)
+    huge, vector = 1e6, irreps[0].ir
+    scalars = huge * torch.randn(3, 4)
+    local = LayerOutput({}, {irrep: huge * torch.randn(3, irrep.dim, 5) for _, irrep in irreps})
+    alpha = Alpha(torch.rand(3, 2, 4), torch.ones(2, 4), Sharing(batch_of(molecule("H2O")), None))
+
+    atoms = block.describe_atoms(local, scalars, scalars, torch.randn(3, 3), Edges(None, None, None))
+    tensors, to_masters = block.aggregate(atoms, alpha)
+    beta, fragment = torch.rand(3, 3, 4), torch.zeros(3, dtype=torch.int64)
+    features, to_atoms = block.broadcast(atoms, beta, tensors, None, fragment, {vector: torch.zeros(3, 3, 7)})
+    assert features[vector].abs().max() < 10
+    assert to_atoms.abs().max() < 200
+    assert to_masters.abs().max() < 200
 
 
 class Elements(TorchDispatchMode):

@@ -35,7 +35,7 @@ def test_a_saved_model_comes_back_exactly(saved):
 
 
 @pytest.mark.parametrize(
-    "change", [lambda header: header.update(format_version=4), lambda header: header["config"].update(telepathy=True)]
+    "change", [lambda header: header.update(format_version=5), lambda header: header["config"].update(telepathy=True)]
 )
 def test_a_file_from_a_newer_release_asks_for_an_upgrade(saved, change):
     rewrite_header(saved[1], change)

@@ -60,7 +60,7 @@ def test_a_stored_model_of_version_2_predicts_what_it_did_on_linked_molecules():
 
 def test_the_changelogs_options_give_the_masters_of_version_1():
     stored = range_e3.load(STORED / "so3krates-v1.safetensors").config
-    old_block = {"size_gate": True, "bounded_scores": False, "direct_path": False}
+    old_block = {"size_gate": True, "bounded_scores": False, "direct_path": False, "bounded_tensors": False}
     left_open = dict.fromkeys(("reach", "encoding", "encode_molecules", *PAPER_BLOCK))
     assert range_e3.ModelConfig(stored.resolved() | left_open | old_block) == stored
 

@@ -17,13 +17,14 @@ from range_e3.options import plain
 from range_e3.runs.files import DamagedFile, read_tensors, write_tensors
 from range_e3.runs.ranks import usable_device
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 BEST_MODEL = "model.safetensors"  # in a run folder
 VERSION_1_OPTIONS = {
     "reach": inf,
     "encode_molecules": False,
     "bounded_scores": False,
     "direct_path": False,
+    "bounded_tensors": False,
 }
 """Version 1 had none of these options. Its masters are those that these values give."""
 _HEADER_KEY = "range_e3"
@@ -111,6 +112,8 @@ def _migrated(header: dict[str, Any]) -> dict[str, Any]:
         calibration = header["calibration"]
         names = [name for name in ("ignore_cell", "relative_to", "energy_unit", "length_unit") if name in calibration]
         calibration["reading"] = {name: calibration.pop(name) for name in names}
+    if header["format_version"] < 4:
+        header["config"]["bounded_tensors"] = False
     return header
 
 

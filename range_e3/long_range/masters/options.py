@@ -47,6 +47,8 @@ class RangeOptions(LayerOptions):
     """Add the solid harmonics of an atom's offset from the centroid to the tensors that it sends and probes with."""
     tensor_write_back: bool = True
     """Add the masters' tensors to those of the atoms, where a layer's output has any."""
+    bounded_tensors: bool = True
+    """Bound the tensors' gates and field, and compress their overlaps, so that a long run cannot blow them up."""
     periodic_encoding: bool = False
     """Also encode an atom's place inside a periodic cell. A supercell then no longer has a multiple of the energy."""
     encoding: bool | None = None
@@ -109,7 +111,7 @@ class RangeOptions(LayerOptions):
     def idle(self) -> list[str]:
         idle = []
         if self.master_degree == 0:
-            idle += ["tensor_channels", "solid_harmonics", "tensor_write_back"]
+            idle += ["tensor_channels", "solid_harmonics", "tensor_write_back", "bounded_tensors"]
         has_no_encoding = self.encoding is False
         places_atoms = not has_no_encoding or (self.solid_harmonics and self.master_degree > 0)
         if has_no_encoding:

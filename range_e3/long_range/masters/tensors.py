@@ -1,7 +1,7 @@
 """The part of a master that turns with the structure.
 
 Attention weights stay invariant, and tensors are only weighted, summed and contracted with their own kind, so O(3)
-equivariance is exact. No norm is taken: on symmetric structures pooled tensors are zero, where a root has no gradient.
+equivariance is exact. No plain norm is taken: on symmetric structures pooled tensors are zero, where it has no slope.
 In the formulas a row is an atom. Each channel has the attention weights of its head.
 """
 
@@ -26,6 +26,7 @@ SOURCE, PROBE = 0, 1
 ROLES = 2
 # Each is a sum of up to two gated terms.
 ENVIRONMENT, HARMONIC = 0, 1
+GATE_BOUND = 4.0
 NEIGHBOUR_SUM_SCALE = 0.5  # over the root of the mean number of neighbours
 
 AtomOperands = dict[str, Tensor | None]
@@ -41,10 +42,13 @@ class _TensorFormula:
     masters: int
     degree: int
     harmonics: bool
+    bounded: bool
 
     def atom_tensors(self, rows: Rows, role: int) -> dict[int, Block]:  # by degree, each [2 l + 1]
         """(1 + gate) W A_i^(l) + gate' |u_i / ρ|^l Y_l(u_i), in the `role` of source or probe."""
         gates = rows.read("gates", (ROLES, _terms(self.harmonics), self.degree))[role]
+        if self.bounded:
+            gates = rows.tanh(gates * (1 / GATE_BOUND)) * GATE_BOUND
         tensors = {}
         for l in range(1, self.degree + 1):
             gain = gates[ENVIRONMENT, l - 1] + 1
@@ -68,7 +72,10 @@ class TensorPoolFormula(_TensorFormula):
 
 @dataclass(frozen=True)
 class TensorMixFormula(_TensorFormula):
-    """The field F_i^(l) = Σ_I β_iI T_I^(l), for the `returned` degrees, and its overlaps ⟨F_i^(l), P_i^(l)⟩."""
+    """The field F_i^(l) = Σ_I β_iI T_I^(l), for the `returned` degrees, and its overlaps ⟨F_i^(l), P_i^(l)⟩.
+
+    Unless they are `bounded`, both are polynomials in the features, whose degree multiplies from layer to layer.
+    """
 
     returned: tuple[int, ...]
 
@@ -78,7 +85,11 @@ class TensorMixFormula(_TensorFormula):
         for l, probe in self.atom_tensors(rows, PROBE).items():
             tensors = rows.read(f"masters_{l}", (self.masters, 2 * l + 1), at="fragment")
             field = (beta[:, None] * tensors).sum(0)
-            overlaps.append((field * probe).sum(0) * (2 * l + 1) ** -0.5)
+            if self.bounded:
+                mean_square = (field * field).sum(0) * (1 / (2 * l + 1))
+                field = field * rows.apply("rsqrt", mean_square + 1)
+            overlap = (field * probe).sum(0) * (2 * l + 1) ** -0.5
+            overlaps.append(rows.apply("asinh", overlap) if self.bounded else overlap)
             if l in self.returned:
                 rows.add(f"field_{l}", field[:, None])
         rows.add("overlaps", rows.stack(overlaps))
@@ -128,13 +139,12 @@ class MasterTensors(nn.Module):
 
         heads = torch.arange(options.masters * options.heads).repeat_interleave(width // options.heads)
         self.register_buffer("head_of_channel", heads, persistent=False)
-        pool = TensorPoolFormula(options.masters, options.master_degree, options.solid_harmonics)
+        shared = (options.masters, options.master_degree, options.solid_harmonics, options.bounded_tensors)
         returned = tuple(irrep.l for irrep in self.write_back.irreps)
-        mix = TensorMixFormula(options.masters, options.master_degree, options.solid_harmonics, returned)
-        self.pool = Kernel(pool, width)
+        self.pool = Kernel(TensorPoolFormula(*shared), width)
         self.averages = nn.ModuleList(Average(options, width, components=(irrep.dim,)) for irrep in self.irreps)
         self.invariants = Invariants(options.master_degree, width)
-        self.mix = Kernel(mix, width)
+        self.mix = Kernel(TensorMixFormula(*shared, returned), width)
 
     def describe_atoms(
         self,
