@@ -14,7 +14,7 @@ from tiny_runs import log_of
 import range_e3
 from data_lmdb import open_data
 from range_e3.training import TrainConfig
-from range_e3.training.defaults import with_default_batch
+from range_e3.training.defaults import default_rate, with_default_batch
 from range_e3.training.loop import Loop
 from range_e3.training.trainer import Trainer
 
@@ -68,6 +68,19 @@ def test_one_bad_step_is_skipped(train, tmp_path, monkeypatch):
     status, _, error = train()
     assert status == 0 and "not finite at step 14. That step is skipped." in error
     assert [(row["step"], row["skipped_steps"]) for row in log_of(tmp_path / "run")] == [(10, 0), (20, 1)]
+
+
+def test_the_default_rate_halves_for_eight_times_the_steps_of_a_short_run():
+    assert [default_rate(steps) for steps in (1, 1000, 8000, 1_000_000)] == [0.07, 0.07, 0.035, 0.007]
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_long_run_takes_a_lower_rate_and_records_it(train, trained, tmp_path, monkeypatch, is_warm):
+    monkeypatch.setattr("range_e3.training.defaults.SHORT_RUN", 1e-6)
+    train(*(["--train.warm_start", trained] if is_warm else []), out="long")
+    rate = yaml.safe_load((tmp_path / "long" / "config.yaml").read_text())["train"]["learning_rate"]
+    steps = log_of(tmp_path / "long")[-1]["step"]
+    assert rate == pytest.approx(0.0007 / steps ** (1 / 3), rel=0.05)
 
 
 def test_the_default_batch_grows_with_the_run_and_gives_way_to_a_given_limit():

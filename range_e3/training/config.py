@@ -87,7 +87,7 @@ class TrainConfig:
     optimizer: Literal["soap", "adam"] = "soap"
     """SOAP is Adam in the eigenbasis of each weight matrix's gradients."""
     learning_rate: Annotated[float | None, Within(1e-12, inf)] = None
-    """Peak of the schedule (default: 0.07; for a warm start, the gentler the better that fits the data already)."""
+    """Peak of the schedule (default: 0.07, but less in a long run, and for a warm start that fits the data well)."""
     warmup: Annotated[float, Within(0, 1)] = 0.03
     """Share of the steps in which the learning rate rises. It then falls linearly to zero."""
     weight_decay: Annotated[float, Within(0, inf)] = 0.0

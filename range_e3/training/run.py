@@ -21,7 +21,7 @@ from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import Checkpoint, load, load_checkpoint, model_path
 from range_e3.options import UnusedOptionWarning
 from range_e3.runs.files import write_json
-from range_e3.runs.ranks import Ranks, join_ranks
+from range_e3.runs.ranks import ALONE, Ranks, join_ranks
 from range_e3.runs.signals import Interrupted
 from range_e3.training.config import DATA_FILES, RunConfig
 from range_e3.training.data.feed import Feed
@@ -29,7 +29,7 @@ from range_e3.training.data.overlap import refuse_training_data_as_test
 from range_e3.training.data.passes import Passes
 from range_e3.training.data.splits import Splits, load_splits, saved_splits
 from range_e3.training.data.views import EnergyShift, Shifted
-from range_e3.training.defaults import RATE, warm_start_rate, with_default_batch
+from range_e3.training.defaults import default_rate, warm_start_rate, with_default_batch
 from range_e3.training.loop import Loop, Progress
 from range_e3.training.progress.boards import require_boards
 from range_e3.training.progress.monitoring import Monitor, plot_learning_curve
@@ -189,22 +189,27 @@ def _begin(
     ranks.on_leader(save_survey)
 
     progress = Progress(data=splits.fingerprint(predicted_labels(model, splits)))
-    rate = config.train.learning_rate
-    if config.train.warm_start:
-        trained = load(config.train.warm_start)
-        has_new_block = trained.is_local and not model.is_local
-        rate = rate or ranks.on_leader(lambda: warm_start_rate(relative_error(model, splits.train), has_new_block))
-        if splits.replay:
-            progress.energy_shift = ranks.on_leader(partial(_begin_replay, model, trained, splits.replay))
-    config = replace(config, train=replace(config.train, learning_rate=rate or RATE))
+    if splits.replay:
+        progress.energy_shift = ranks.on_leader(partial(_begin_replay, model, config, splits.replay))
+    rate = config.train.learning_rate or ranks.on_leader(partial(_default_rate, model, config, splits))
+    config = replace(config, train=replace(config.train, learning_rate=rate))
     ranks.on_leader(lambda: folder.start(config, splits))
     return config, Checkpoint(model, tensors={}, values=asdict(progress))
 
 
-def _begin_replay(model: ForceField, trained: ForceField, replay: Sequence[Structure]) -> dict[str, Any]:
+def _default_rate(model: ForceField, config: RunConfig, splits: Splits) -> float:
+    rate = default_rate(Feed(splits.train, config, ALONE, splits.replay or ()).total_steps())
+    if not config.train.warm_start:
+        return rate
+    has_new_block = load(config.train.warm_start).is_local and not model.is_local
+    return min(rate, warm_start_rate(relative_error(model, splits.train), has_new_block))
+
+
+def _begin_replay(model: ForceField, config: RunConfig, replay: Sequence[Structure]) -> dict[str, Any]:
     """Say how well the start knows these structures, and return the fields of their `EnergyShift`."""
     error = 1000 * relative_error(model, replay) * model.calibration.energy_scale
     logger.info("replay: %d structures; the start's forces are off by about %.3g meV/Å there", len(replay), error)
+    trained = load(str(config.train.warm_start))
     return asdict(replay_shift(model, trained.calibration, replay))
 
 

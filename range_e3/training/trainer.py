@@ -16,7 +16,7 @@ from range_e3.inference.recordings import PATIENCE
 from range_e3.model.force_field import ForceField
 from range_e3.runs.ranks import ALONE, Ranks
 from range_e3.training.config import TrainConfig
-from range_e3.training.defaults import RATE
+from range_e3.training.defaults import default_rate
 from range_e3.training.filling import can_be_filled, filled
 from range_e3.training.loss import Loss, LossConfig
 from range_e3.training.optimisers.adam import Adam
@@ -71,7 +71,7 @@ class Trainer:
         warmup = self.config.warmup
         rising = (self.steps - self.first_step + 1) / max(warmup * (self.total_steps - self.first_step), 1)
         falling = (self.total_steps - self.steps) / max((1 - warmup) * self.total_steps, 1)
-        peak = self.config.learning_rate or RATE
+        peak = self.config.learning_rate or default_rate(self.total_steps)
         return peak * min(rising, falling, 1)
 
     def gradient(self, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:  # [], [weights]
