@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from ase.build import molecule
+from ase.build import add_adsorbate, graphene, molecule
 from small_models import BACKBONES
-from tiny_runs import log_of, write_labelled
+from tiny_runs import SMALL, log_of, write_labelled
 
 import range_e3
 from data_lmdb import InputError, Structure, collate, open_data
@@ -87,6 +87,33 @@ def test_isolated_atoms_of_another_level_become_the_references(train, trained, t
     water = ase.io.read(path)
     assert energy(tmp_path / "run", ase.Atoms("O")) == -1970
     assert energy(tmp_path / "run", water) == pytest.approx(energy(trained, water) - 2000, abs=0.1)
+
+
+@pytest.mark.parametrize("start_has_these_labels", [False, True])
+def test_isolated_atoms_bind_by_a_few_ev_also_if_one_molecule_cannot_tell_its_elements_apart(
+    train, trained, tmp_path, start_has_these_labels
+):
+    path = molecules(tmp_path / "new.xyz", ["H2O"] * 20, lambda atoms: -2080.0)
+    (tmp_path / "atoms.xyz").write_text("1\nenergy=-13\nH 0 0 0\n1\nenergy=-2042\nO 0 0 0\n")
+    if start_has_these_labels:
+        train(source=path, out="start")
+        trained = tmp_path / "start"
+    train("--train.warm_start", trained, "--data.isolated_atoms", tmp_path / "atoms.xyz", *UNCHANGED, source=path)
+    water = ase.io.read(path)
+    broken = water.copy()
+    broken.positions[1] += 20
+    assert energy(tmp_path / "run", water) == pytest.approx(water.get_potential_energy(), abs=2)
+    assert 0 < energy(tmp_path / "run", broken) - energy(tmp_path / "run", water) < 10
+
+
+@pytest.mark.filterwarnings("error:A structure is a wire")
+def test_masters_on_a_model_of_unknown_data_still_take_a_molecule_on_a_surface(train, tmp_path):
+    local = {name: SMALL[name] for name in ("cutoff", "channels", "edge_degree", "radial_widths")}
+    range_e3.save(range_e3.build_model([1, 6, 8], long_range="none", **local), tmp_path / "imported.safetensors")
+    train("--train.warm_start", tmp_path / "imported.safetensors", *UNCHANGED)
+    surface = graphene(vacuum=10).repeat((3, 3, 1))
+    add_adsorbate(surface, molecule("H2O"), height=4.0, position=(0, 0))
+    assert np.isfinite(energy(tmp_path / "run", surface))
 
 
 @pytest.mark.parametrize("backbone", WIDENED)

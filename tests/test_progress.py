@@ -83,6 +83,17 @@ def test_a_long_run_takes_a_lower_rate_and_records_it(train, trained, tmp_path, 
     assert rate == pytest.approx(0.0007 / steps ** (1 / 3), rel=0.05)
 
 
+@pytest.mark.parametrize(("flags", "expected"), [([], 0.035), (["--train.learning_rate", 0.07], 0.07)])
+def test_more_epochs_lower_the_rate_unless_the_command_names_it(train, tmp_path, monkeypatch, flags, expected):
+    monkeypatch.setattr("range_e3.training.defaults.SHORT_RUN", 1)
+    flags = [*flags, "--train.batch_size", 40, "--train.warmup", 0, "--train.epochs"]
+    train(*flags, 1)
+    train(*flags, 8)
+    assert log_of(tmp_path / "run")[1]["learning_rate"] == pytest.approx(expected * 6 / 8)
+    assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["train"]["learning_rate"] == expected
+    assert "finished already" in train(*flags, 8)[2]
+
+
 def test_the_default_batch_grows_with_the_run_and_gives_way_to_a_given_limit():
     sizes = np.full(500, 15)
     short, long, endless = (with_default_batch(TrainConfig(epochs=n), sizes).batch_size for n in (10, 300, 10**6))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import ase.io
 import pytest
+import yaml
 from ase import Atoms
 
 import data_lmdb
@@ -89,6 +90,16 @@ def test_a_stored_run_continues_mid_epoch_to_where_it_would_have_ended(run, tmp_
     assert "Continuing after step 3." in error
     errors = json.loads((folder / "summary.json").read_text())["errors"]
     assert errors["valid"]["forces_rmse"] == pytest.approx(2.8713519419144524, rel=1e-8)
+
+
+def test_a_stored_warm_start_is_not_held_to_options_that_came_later(run, tmp_path):
+    """Only the config file is compared with the command, so this stands for a run that got equivariant masters."""
+    folder = shutil.copytree(STORED / "run-v1", tmp_path / "run")
+    options = yaml.safe_load((folder / "config.yaml").read_text())
+    options["train"]["warm_start"], options["model"]["master_degree"] = "gone.safetensors", 1
+    (folder / "config.yaml").write_text(yaml.safe_dump(options))
+    flags = ["--config", folder / "config.yaml", "--data.train", STORED / "hydrogen.xyz", "--out", folder]
+    assert "Continuing after step 3." in run("train", *flags)[2]
 
 
 def test_a_stored_model_can_be_trained_further(run, tmp_path):

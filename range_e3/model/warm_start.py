@@ -51,6 +51,9 @@ def continue_from(
     `config` has the inherited options. `domain` joins that of the earlier and of the new data.
     """
     reach = _new_reach(trained, config, domain)
+    may_know_solids = trained.is_local and trained.calibration.domain is None
+    if may_know_solids and config.resolved().get("encoding", True) is None:
+        config = ModelConfig(config.given, encoding=False)  # with it, masters refuse a molecule on a surface
     # Without a record of its earlier data, a block that couples whole structures would refuse that data.
     if trained.calibration.domain is not None or trained.is_local or trained.long_range.reach < inf:
         trained.calibration = replace(trained.calibration, domain=domain)

@@ -21,7 +21,7 @@ from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import Checkpoint, load, load_checkpoint, model_path
 from range_e3.options import UnusedOptionWarning
 from range_e3.runs.files import write_json
-from range_e3.runs.ranks import ALONE, Ranks, join_ranks
+from range_e3.runs.ranks import Ranks, join_ranks
 from range_e3.runs.signals import Interrupted
 from range_e3.training.config import DATA_FILES, RunConfig
 from range_e3.training.data.feed import Feed
@@ -29,7 +29,7 @@ from range_e3.training.data.overlap import refuse_training_data_as_test
 from range_e3.training.data.passes import Passes
 from range_e3.training.data.splits import Splits, load_splits, saved_splits
 from range_e3.training.data.views import EnergyShift, Shifted
-from range_e3.training.defaults import default_rate, warm_start_rate, with_default_batch
+from range_e3.training.defaults import with_default_batch
 from range_e3.training.loop import Loop, Progress
 from range_e3.training.progress.boards import require_boards
 from range_e3.training.progress.monitoring import Monitor, plot_learning_curve
@@ -39,6 +39,7 @@ from range_e3.training.start.energy_zero import replay_shift
 from range_e3.training.start.fine_tuning import relative_error
 from range_e3.training.start.first_model import first_model, predicted_labels
 from range_e3.training.start.inheritance import with_inherited_settings
+from range_e3.training.start.rate import first_rate, with_rate, with_rate_for_more_epochs
 from range_e3.training.trainer import Trainer, TrainingDiverged
 
 logger = logging.getLogger(__name__)
@@ -85,6 +86,7 @@ def run_training(config: RunConfig, in_memory: Mapping[str, DataSource] | None =
     with join_ranks(config.train.device) as (ranks, device), ExitStack() as stack:
         folder = RunFolder(config.out)
         stored = ranks.on_leader(folder.stored_options)
+        rate_is_open = config.train.learning_rate is None
         config = with_inherited_settings(config, stored, in_memory)
         _check_options(config, speak=ranks.leads)
         status = ranks.on_leader(folder.status)
@@ -97,6 +99,8 @@ def run_training(config: RunConfig, in_memory: Mapping[str, DataSource] | None =
         config = replace(config, train=with_default_batch(config.train, sizes_of(splits.train)))
         epochs_before = stored["train"]["epochs"] if stored and status.has_checkpoint else config.train.total_epochs
         has_more_epochs = config.train.total_epochs > epochs_before
+        if has_more_epochs and rate_is_open:
+            config = with_rate_for_more_epochs(config, splits)
 
         def claim_folder() -> None:
             stack.enter_context(folder.claim())
@@ -191,18 +195,10 @@ def _begin(
     progress = Progress(data=splits.fingerprint(predicted_labels(model, splits)))
     if splits.replay:
         progress.energy_shift = ranks.on_leader(partial(_begin_replay, model, config, splits.replay))
-    rate = config.train.learning_rate or ranks.on_leader(partial(_default_rate, model, config, splits))
-    config = replace(config, train=replace(config.train, learning_rate=rate))
+    rate = config.train.learning_rate or ranks.on_leader(partial(first_rate, model, config, splits))
+    config = with_rate(config, rate)
     ranks.on_leader(lambda: folder.start(config, splits))
     return config, Checkpoint(model, tensors={}, values=asdict(progress))
-
-
-def _default_rate(model: ForceField, config: RunConfig, splits: Splits) -> float:
-    rate = default_rate(Feed(splits.train, config, ALONE, splits.replay or ()).total_steps())
-    if not config.train.warm_start:
-        return rate
-    has_new_block = load(config.train.warm_start).is_local and not model.is_local
-    return min(rate, warm_start_rate(relative_error(model, splits.train), has_new_block))
 
 
 def _begin_replay(model: ForceField, config: RunConfig, replay: Sequence[Structure]) -> dict[str, Any]:

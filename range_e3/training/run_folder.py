@@ -128,10 +128,10 @@ class RunFolder(ResumableFolder):
         self.rewind(0)
 
     def extend(self, config: TrainConfig) -> None:
-        """Note that the run now has the epochs and the patience of `config`, and so is not finished."""
+        """Note that the run now has the epochs, the rate and the patience of `config`, and so is not finished."""
         options = self.stored_options()
         assert options is not None
-        options["train"] |= {"epochs": config.epochs, "patience": config.patience}
+        options["train"] |= {name: getattr(config, name) for name in ("epochs", "learning_rate", "patience")}
         self.summary.unlink(missing_ok=True)
         write_whole(self.config, yaml.safe_dump(options, sort_keys=False, allow_unicode=True).encode())
 

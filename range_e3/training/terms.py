@@ -109,10 +109,13 @@ class LabelError(LossTerm):
 
 
 def _weighed_down(squares: Tensor, blame: Tensor, limit: Tensor) -> Tensor:  # [rows], [rows], [] → [rows]
-    """With w = min(1, limit / blame), the slope is that of w square: a more distant label pulls less.
+    """With w = min(1, limit / blame), a square e² gets
 
-    The value is smaller again by w, or it would swell the loss's root and so shorten the whole step. It stays above
-    the usual one, or the limit would shrink with every outlier.
+        the slope   w                               so a more distant label pulls less,
+        the value   max(w, LEAST_SHARE) · w e².
+
+    With the value w e², an outlier would swell the loss's root and so shorten the whole step. Without the floor, the
+    limit would shrink with every outlier.
     """
     w = (limit / blame).clamp(max=1)
     with_the_slope = w * squares

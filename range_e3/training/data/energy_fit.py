@@ -9,6 +9,7 @@ import numpy as np
 from data_lmdb import Structure
 
 ROWS_BEFORE_QR = 4096
+SINGULAR = 1e-10  # of the largest singular value of the counts; a smaller one is rounding
 STATE_TERMS = 3  # q, q² and multiplicity - 1
 # The columns of a row. Atomic number z is counted in column FIRST_COUNT + z.
 STATES, ENERGY, FIRST_COUNT = slice(0, 3), 3, 4
@@ -56,11 +57,10 @@ class EnergyFit:
 
     def solve(self, elements: Sequence[int], known: np.ndarray, states_used: Sequence[bool]) -> FittedEnergies:
         """The solution of minimum norm, with the states taking only what composition cannot explain."""
-        rows = self._matrix(least_columns=FIRST_COUNT + max(elements) + 1)
-        counts = rows[:, FIRST_COUNT:][:, elements]
+        rows, counts = self._matrix(), self._counts(elements)
         states = np.where(states_used, rows[:, STATES], 0.0)
         energies = rows[:, ENERGY] - counts @ known
-        inverse = np.linalg.pinv(counts, rcond=1e-10)
+        inverse = np.linalg.pinv(counts, rcond=SINGULAR)
 
         def unexplained(columns: np.ndarray) -> np.ndarray:
             return columns - counts @ (inverse @ columns)
@@ -73,6 +73,15 @@ class EnergyFit:
         energies = energies - states @ state_energies
         residual = np.linalg.norm(unexplained(energies)) / max(self.structures, 1) ** 0.5
         return FittedEnergies(inverse @ energies, state_energies, float(residual))
+
+    def determined_part(self, elements: Sequence[int], energies: np.ndarray) -> np.ndarray:  # [elements] both
+        """The energies of least norm that give each composition of the fit the same total as these `energies`."""
+        counts = self._counts(elements)
+        return np.linalg.pinv(counts, rcond=SINGULAR) @ (counts @ energies)
+
+    def _counts(self, elements: Sequence[int]) -> np.ndarray:  # [rows, elements]
+        rows = self._matrix(least_columns=FIRST_COUNT + max(elements) + 1)
+        return rows[:, FIRST_COUNT:][:, elements]
 
     def _matrix(self, least_columns: int = 0) -> np.ndarray:
         matrix = np.zeros((len(self.rows), max(least_columns, *map(len, self.rows))))

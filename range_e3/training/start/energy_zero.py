@@ -26,6 +26,7 @@ FEWEST_SAMPLED, MOST_SAMPLED = 50, 1000  # structures
 # larger one without harm, and the energies of the earlier data are worth keeping.
 OTHER_LEVEL, OTHER_LEVEL_WITH_REPLAY = 0.1, 1.0
 NEGLIGIBLE = 0.02  # eV/atom
+STRONGEST_BINDING = 15.0  # eV for one atom; tungsten and diamond stay below 9
 
 
 class Misfit:
@@ -101,14 +102,21 @@ def refitted(
 
 
 def with_isolated_atoms(calibration: Calibration, survey: Survey, isolated: Mapping[int, float]) -> Calibration:
-    """Their energies, by atomic number, become references. An atom with neighbours keeps its energy."""
+    """Their energies, by atomic number, become references. The structures of the `survey` keep their energies.
+
+    Where compositions have not determined the elements' energies, as with one molecule, these can be hundreds of eV off
+    and cancel. As binding energies they would fade with an atom's neighbours, and so become forces.
+    """
     if not isolated:
         return calibration
     isolated_energies_of(sorted(map(number_of, survey.summary.elements)), isolated)  # all must be given
     own = zip(calibration.elements, calibration.reference_energies, strict=True)
     references = [isolated.get(number, energy) for number, energy in own]
-    binding = np.subtract(calibration.bound_energies(), references).tolist()
-    return replace(calibration, reference_energies=references, binding_energies=binding)
+    binding = np.subtract(calibration.bound_energies(), references)
+    if abs(binding).max() > STRONGEST_BINDING:
+        earlier = np.array(calibration.binding_energies or [0.0] * len(references))
+        binding = earlier + survey.labels.energies.determined_part(calibration.elements, binding - earlier)
+    return replace(calibration, reference_energies=references, binding_energies=binding.tolist())
 
 
 def replay_shift(model: ForceField, earlier: Calibration, replay: Sequence[Structure]) -> EnergyShift:

@@ -28,7 +28,8 @@ def with_inherited_settings(
     if stored:
         config = _as_it_began(config, stored["train"])
     if config.train.warm_start and stored:
-        model = ModelConfig(stored["model"]).stated() | without_none(model)
+        stated = ModelConfig(stored["model"]).stated()  # this also has the options that came after the run began
+        model = {name: value for name, value in stated.items() if name in stored["model"]} | without_none(model)
         dtype = stored["train"]["dtype"]
         reading = chosen_options(ReadOptions.from_json(stored["data"])) | reading
     elif config.train.warm_start:
