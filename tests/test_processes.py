@@ -31,6 +31,7 @@ from range_e3.training import run as training_run
 from range_e3.training.data.feed import Feed
 from range_e3.training.data.passes import Passes
 from range_e3.training.data.survey import Survey, calibrate
+from range_e3.training.start import checkpoint as run_start
 from range_e3.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
@@ -513,14 +514,14 @@ def test_only_the_same_run_may_use_a_folder(run, recipe, tmp_path, monkeypatch):
 
 
 def test_a_model_is_never_overwritten_by_a_fresh_start(run, recipe, tmp_path, monkeypatch):
-    words, begin = ["train", "--config", recipe, "--out", tmp_path / "run"], training_run.first_model
+    words, begin = ["train", "--config", recipe, "--out", tmp_path / "run"], run_start.first_model
 
     def be_overtaken(*arguments):
-        monkeypatch.setattr(training_run, "first_model", begin)
+        monkeypatch.setattr(run_start, "first_model", begin)
         run(*words)
         return begin(*arguments)
 
-    monkeypatch.setattr(training_run, "first_model", be_overtaken)
+    monkeypatch.setattr(run_start, "first_model", be_overtaken)
     assert "has trained in" in run(*words)[2] and len(log_of(tmp_path / "run")) == 3
     (tmp_path / "run/checkpoint.safetensors").unlink()
     assert "without its checkpoint" in run(*words)[2] and len(log_of(tmp_path / "run")) == 3

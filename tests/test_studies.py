@@ -13,7 +13,7 @@ from data_lmdb import InputError
 from range_e3.long_range.masters.options import VARIANTS
 from range_e3.runs.folder import locked
 from range_e3.studies import grid_variants, master_variants, plan
-from range_e3.studies.results import VariantResult, write_results
+from range_e3.studies.results import VariantResult, find_models, write_results
 from range_e3.studies.running import run_cells
 from range_e3.training import DataConfig, RunConfig
 
@@ -165,3 +165,11 @@ def test_the_shipped_ablation_varies_only_what_matters(run, tmp_path):
 def test_compare_masters_lists_six_models_with_three_seeds(script, tmp_path):
     status, out, _ = script("compare_masters.py", "--data.train", SCAN, "--out", tmp_path / "study", "--list")
     assert status == 0 and len(out.splitlines()) == 18 and out.endswith("17\tpending\tdegree-2, seed 2\n")
+
+
+def test_a_variant_keeps_its_name_also_in_a_renamed_folder(tmp_path):
+    folders = [tmp_path / name for name in ("degree-1-0a1b2c3d", "degree-2", "local")]
+    for folder in folders:
+        (folder / "seed-0").mkdir(parents=True)
+        (folder / "seed-0" / "summary.json").touch()
+    assert list(find_models(folders)) == ["degree-1", "degree-2", "local"]

@@ -1,6 +1,7 @@
 """A study's results over its seeds, as tables and a plot."""
 
 import json
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -80,11 +81,11 @@ def collect(cells: Sequence[Cell]) -> list[VariantResult]:
 
 
 def find_models(paths: Sequence[str]) -> dict[str, list[Path]]:
-    """The finished seeds in each variant's folder, under its name; any other path stands for itself."""
+    """The finished seeds in each variant's folder, under its name without the hash. Any other path is one model."""
     found = {}
     for path in map(Path, paths):
         seeds = sorted(summary.parent for summary in path.glob("seed-*/summary.json"))
-        name = path.name.rpartition("-")[0] if seeds else str(path)
+        name = re.sub(r"-[0-9a-f]{8}$", "", path.name) if seeds else str(path)
         if name in found:
             raise InputError(f"Two paths stand for {name}, perhaps from two recipes. Leave out {path} or the other.")
         found[name] = seeds or [path]
