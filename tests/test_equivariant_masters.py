@@ -78,7 +78,7 @@ def test_tensors_follow_their_equations(bounded):
 
 
 def test_what_tensors_add_stays_small_however_large_the_features_grow():
-    """Their powers once multiplied from layer to layer, until a long run on the cumulenes overflowed."""
+    """Powers of them would multiply from layer to layer, until a long run overflows."""
     torch.manual_seed(0)
     config = range_e3.ModelConfig(master_degree=2, solid_harmonics=True).block_options
     irreps = o3.Irreps("5x1o + 5x2e")
