@@ -1,4 +1,4 @@
-# Acetylacetone, as well as an hour allows. Give --data.train train_300K.xyz and --data.test test_MD_300K.xyz.
+# Acetylacetone, in about an hour on one core. Give --data.train train_300K.xyz and --data.test test_MD_300K.xyz.
 model:
   long_range: none
   cutoff: 3.5
