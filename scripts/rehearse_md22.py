@@ -31,8 +31,9 @@ from data_lmdb.catalogue import named_sets
 from data_lmdb.catalogue.named_sets import MD22_TRAINING, RemoteFile, at_random
 from range_e3.cli import command_line
 from range_e3.report.tables import text_table
-from range_e3.training import run
+from range_e3.training import plan
 from range_e3.training.loop import Loop
+from range_e3.training.start import checkpoint
 from range_e3.training.trainer import Trainer
 
 STRUCTURES = {"DHA": 69_753, "double-walled_nanotube": 5_032}
@@ -166,8 +167,8 @@ def rehearse(name: str, url: str, folder: Path, options: argparse.Namespace, sta
 
     recipe = yaml.safe_load(options.recipe.read_text(encoding="utf-8")) if options.recipe else {"model": SMALL_MODEL}
     train = recipe.get("train", {}) | {"epochs": 1, "device": options.device}
-    watch.note_after(run, "load_splits", "splits")
-    watch.note_after(run, "first_model", "survey")
+    watch.note_after(plan, "load_splits", "splits")
+    watch.note_after(checkpoint, "first_model", "survey")
     watch.note_after(Trainer, "step", FIRST_STEP)
     watch.note_after(Loop, "run", "rest of the epoch")
     range_e3.train(folder / name / "shards", folder / name / "run", model=recipe.get("model"), train=train)
