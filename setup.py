@@ -52,6 +52,7 @@ setup(
             "pytest-xdist",
             "ruff",
             "tensorboard",
+            "torch-pme",
             "types-PyYAML",
             "types-tabulate",
             "wandb",

@@ -1,8 +1,8 @@
 """How a backbone, or any other part that is chosen by name, declares its options."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Annotated, NamedTuple, Self
 
 
 class OptionError(ValueError):
@@ -26,6 +26,10 @@ class Options:
     def idle(self) -> Collection[str]:
         """The options that have no effect, given the values of the others. A user who sets one is told so."""
         return ()
+
+    def with_defaults(self, **defaults: object) -> Self:
+        """With these values for the options that are still open, which are those that are None."""
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
 
 
 Channels = Annotated[int, Within(1, 4096)]

@@ -1,6 +1,6 @@
 """Several structures as one set of tensors."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter, is_
 from typing import Any, NamedTuple, Self, TypeVar
@@ -180,6 +180,7 @@ class Batch(_Tensors):
     has: dict[str, Tensor]  # each [structures]; false where the label is absent or its weight is 0
     weights: dict[str, Tensor]  # each [structures], as `Structure.weight_of` gives them
     pairs: Pairs | None = None
+    plan: Hashable = None  # what else a model has worked out for this geometry; like `pairs`, it does not follow a move
     _note: _Note | None = field(default=None, repr=False)
 
     def __len__(self) -> int:

@@ -110,6 +110,7 @@ _ROWS = (
         own_units={"eangstrom": 1.0, "eang": 1.0, "eå": 1.0, "ebohr": units.Bohr, "debye": units.Debye},
         spellings=(*_with_prefixes("dipole", "dipoles", "dipole_moment"), "vdip"),
         ase_name="dipole",
+        loss_weight=0.1,
     ),
     Label(
         name="charges",
@@ -118,6 +119,7 @@ _ROWS = (
         unit="e",
         spellings=(*_with_prefixes("charges"), "partial_charges", "mbi_charges", "mbis_charges", "hchg"),
         ase_name="charges",
+        loss_weight=0.0,  # each scheme gives other charges, and some files hold placeholders
     ),
     Label(
         name="born_charges",

@@ -78,7 +78,7 @@ def test_dipeptides_keep_their_dipoles_charges_and_born_charges(shared, tmp_path
     np.testing.assert_array_equal(batch.labels["dipole"], np.concatenate([train_dipoles, valid_dipoles]))
     np.testing.assert_array_equal(batch.labels["charges"], [*train_columns[:, 0], *valid_columns[:, 0]])
     absent, present = np.split(batch.labels["born_charges"].numpy(), [len(train_columns)])
-    np.testing.assert_array_equal(present, valid_columns[:, 1:].reshape(-1, 3, 3))
+    np.testing.assert_array_equal(present, valid_columns[:, 1:].reshape(-1, 3, 3).mT)  # the file has r before P
     assert not absent.any() and batch.has["born_charges"].tolist() == [False] * 495 + [True] * 55
     assert not batch.charge.any()
 

@@ -34,18 +34,21 @@ BLOCKS = {
     "cell_waves": {"master_degree": 2, "periodic_encoding": True, "solid_harmonics": True},
     "ewald": {"long_range": "ewald", "ewald_orders": (2, 1, 1), "ewald_residuals": 1},
     "p3m": {"long_range": "p3m", "mesh": (4, 3, 2), "mesh_cutoff": 3.5},
+    "charges": {"long_range": "none", "electrostatics": True, "induction": False},
+    "induced": {"master_degree": 1, "electrostatics": True, "separate_ions": True},
+    "screened": {"electrostatics": True, "permittivity": 1.8, "smearing": 0.9, "atomic_dipoles": False},
 }
 # Each network meets no block, invariant masters, equivariant masters and both rivals.
 GRID = {
-    "mace": ("none", "smooth", "paper", "ewald", "p3m"),
+    "mace": ("none", "smooth", "paper", "ewald", "p3m", "screened"),
     "octupole_mace": ("long_reach",),
     "deep_mace": ("degree_2",),
     "density_mace": ("smooth",),
     "nonlinear_mace": ("degree_1",),
     "nequip": ("none", "molecules", "cell_waves", "ewald", "p3m"),
     "parity_nequip": ("degree_3",),
-    "painn": ("none", "whole", "degree_1", "ewald", "p3m"),
-    "schnet": ("none", "smooth", "degree_2", "ewald", "p3m"),
+    "painn": ("none", "whole", "degree_1", "ewald", "p3m", "induced"),
+    "schnet": ("none", "smooth", "degree_2", "ewald", "p3m", "charges"),
     "so3krates": ("none", "smooth", "degree_2", "ewald", "p3m"),
 }
 RIVALS = ("*-ewald", "*-p3m")

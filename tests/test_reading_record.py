@@ -73,7 +73,7 @@ def test_every_route_gives_one_energy_after_prepare_and_train(run, train, boxed,
     atoms = ase.io.read(boxed, 0)
     atoms.set_cell(atoms.cell * (units.Bohr if name == "length_unit" else 1), scale_atoms=True)
     with_cell = open_data(boxed, ReadOptions(length_unit=value if name == "length_unit" else None))
-    (loaded,) = load_batches(with_cell, [[0]], model.config.cutoff, **model.long_range.grouping)
+    (loaded,) = load_batches(with_cell, [[0]], model.config.cutoff, **model.grouping)
     md_flags = again if name == "length_unit" else ()
     assert (
         run(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
+from math import pi, sqrt
 from typing import Any
 
 import torch
@@ -83,6 +84,13 @@ class Operation(Enum):
         triton="tl.log({0})",
         cost=100,
     )
+    ERF = Definition(
+        torch=torch.erf,
+        slope=_of_x_and_y(lambda x, y: (x * x * -1).apply(Operation.EXP) * (2 / sqrt(pi))),
+        c="vec_erf({0})",
+        triton="tl.erf({0})",
+        cost=30,
+    )
     RSQRT = Definition(
         torch=torch.rsqrt,
         slope=_of_x_and_y(lambda x, y: y * y * y * -0.5),
@@ -107,6 +115,12 @@ class Operation(Enum):
         slope=None,
         c="vec_step({0})",
         triton="tl.where({0} > 0, zero + 1, zero)",
+    )
+    FLOOR = Definition(
+        torch=torch.floor,
+        slope=None,
+        c="vec_floor({0})",
+        triton="tl.floor({0})",
     )
 
 

@@ -11,6 +11,7 @@ from data_lmdb import spellings
 from data_lmdb.errors import InputError
 from data_lmdb.labels import LABELS, Label, check_weights
 from data_lmdb.options import SOURCE_UNIT, ReadOptions
+from data_lmdb.readers.born_order import with_dipole_index_first
 from data_lmdb.readers.keys import is_wanted, key_flag
 from data_lmdb.readers.raw import ARRAY_TYPES, MOVE_MASK, OTHER_CONSTRAINTS, RawStructure
 from data_lmdb.species import BEAD_COLUMN, numbers_of
@@ -46,6 +47,8 @@ def convert(
             # A label that nobody asked for must not make the file unreadable. Its keys are listed as dropped.
             if LABELS[name].essential or options.key_of(name) or name in (options.label_units or {}):
                 raise
+    if "born_charges" in labels and not raw.pbc.any():
+        labels["born_charges"] = with_dipole_index_first(labels["born_charges"], raw.positions)
 
     charge, spin = charge_and_spin(raw.info, raw.arrays.get("initial_charges"))
     metadata = _metadata(raw, options)

@@ -1,4 +1,4 @@
-"""Compare a local model, the paper's masters, invariant masters and masters of degree 1 and 2."""
+"""Compare a local model, the paper's masters, ours of degree 0 to 2, and electrostatics with and without masters."""
 
 from jsonargparse import Namespace
 

@@ -24,6 +24,16 @@ def by_structure(name: str, values: Tensor, batch: Batch) -> Tensor:  # [rows, .
     return of_rows.new_zeros(len(batch)).index_add(0, batch.structure, of_rows) if LABELS[name].per_atom else of_rows
 
 
+def has_label(name: str, outputs: Outputs, batch: Batch) -> Tensor:  # [structures]
+    """Whether each structure has the label `name`, in a form that can be set against the `outputs`.
+
+    A dipole cannot be if the model gives NaN, as for bulk. Nor can an ion's, which depends on the file's origin.
+    """
+    if name != "dipole" or name not in outputs:
+        return batch.has[name]
+    return batch.has[name] & (batch.charge == 0) & ~outputs[name].isnan().any(1)
+
+
 def residual(name: str, outputs: Outputs, batch: Batch, labelled: Tensor) -> Tensor:  # in the label's shape
     """Prediction minus label in the structures that are `labelled` [structures], and zero in the others.
 
@@ -34,7 +44,7 @@ def residual(name: str, outputs: Outputs, batch: Batch, labelled: Tensor) -> Ten
 
 def intensive_residual(name: str, outputs: Outputs, batch: Batch) -> Tensor:  # in the label's shape
     """The `residual` wherever there is a label. That of an extensive label is taken per atom."""
-    error = residual(name, outputs, batch, batch.has[name])
+    error = residual(name, outputs, batch, has_label(name, outputs, batch))
     return error / on_rows(name, batch.sizes, batch) if LABELS[name].extensive else error
 
 
@@ -73,8 +83,10 @@ class Errors:
     def add(self, outputs: Outputs, batch: Batch, chosen: Tensor | None = None) -> None:
         """Compare the `outputs` with the labels of a `batch`, or of its `chosen` [structures]."""
         self.structures += len(batch) if chosen is None else int(chosen.sum())
-        for name, has_label in batch.has.items():
-            labelled = has_label if chosen is None else has_label & chosen
+        for name in batch.has:
+            labelled = has_label(name, outputs, batch)
+            if chosen is not None:
+                labelled = labelled & chosen
             self.labelled[name] = self.labelled.get(name, 0) + int(labelled.sum())
             if name not in outputs:
                 continue

@@ -19,6 +19,8 @@ def append_predictions(path: Path, structures: Sequence[Structure], outputs: Out
         for atoms, structure, part in zip(frames, structures, parts, strict=True):
             if name == "stress" and not atoms.pbc.all() and structure.stress is None:
                 continue  # it was computed for the sake of another structure of the batch
+            if name == "dipole" and part.isnan().any():
+                continue  # a wire, a slab or bulk has none
             if label.per_atom:
                 atoms.arrays[key] = (part.flatten(1) if label.shape else part).numpy()
             else:

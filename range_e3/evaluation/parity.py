@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from data_lmdb import LABELS, Batch
-from range_e3.evaluation.errors import on_rows
+from range_e3.evaluation.errors import has_label, on_rows
 from range_e3.evaluation.table import Metric
 from range_e3.model.calibration import Calibration
 from range_e3.model.force_field import Outputs
@@ -38,7 +38,7 @@ class ParityPlot:
             if name == "energy":  # composition would hide every error
                 pairs = self._excess_per_atom(pairs, batch)
             for group in sorted(groups, key=str):
-                shown = on_rows(name, batch.has[name] & groups[group], batch).flatten()
+                shown = on_rows(name, has_label(name, outputs, batch) & groups[group], batch).flatten()
                 if shown.any():
                     self.clouds[name][self._cloud_of(group)].add(pairs[shown].reshape(-1, 2).numpy())
 

@@ -30,6 +30,7 @@ from range_e3.evaluation.parity import ParityPlot
 from range_e3.model.calibration import NO_ENERGY_ZERO
 from range_e3.model.force_field import ForceField, Outputs
 from range_e3.model.reading import read_for
+from range_e3.physics.electrostatics import CHEAP_LABELS, ELECTRIC_LABELS
 from range_e3.runs.files import write_json
 from range_e3.runs.ranks import ALONE, Ranks
 
@@ -72,11 +73,12 @@ def predictions(
     plan = plan_batches(sizes_of(data), np.arange(len(data)), None, batch_atoms(model.device, ranks))
     mine = [plan[number] for number in range(ranks.rank, len(plan), ranks.size)]
     hidden = None if ranks.leads else True  # None shows the bar on a terminal only
-    cutoff, grouping = model.config.cutoff, model.long_range.grouping
+    cutoff, grouping = model.config.cutoff, model.grouping
     with closing(load_on_host_and_device(data, mine, cutoff, workers, model.device, grouping)) as batches:
         shown = tqdm(mine, desc="Evaluating", unit=" batches", leave=False, disable=hidden, delay=2)
         for indices, (batch, on_device) in ranks.interruptible(zip(shown, batches, strict=True)):
-            outputs = model.predict(on_device, stress=wants_stress(batch))
+            electric = ELECTRIC_LABELS if "born_charges" in batch.labelled else CHEAP_LABELS
+            outputs = model.predict(on_device, wants_stress(batch), electric)
             yield Predicted(indices, batch, {name: value.detach().cpu() for name, value in outputs.items()})
 
 

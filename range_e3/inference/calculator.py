@@ -13,16 +13,19 @@ from ase import Atoms
 from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from data_lmdb import InputError, Structure
+from data_lmdb import Batch, InputError, Structure
 from range_e3.inference.freezing import freeze
 from range_e3.inference.predictor import Predictor
 from range_e3.inference.staging import Staging
 from range_e3.model.calibration import NO_ENERGY_ZERO
-from range_e3.model.force_field import ForceField
+from range_e3.model.force_field import ForceField, Prediction
 from range_e3.model.model_file import load
+from range_e3.physics.electrostatics import CHEAP_LABELS, ELECTRIC_LABELS
 
 logger = logging.getLogger(__name__)
 
+ELECTRIC_PROPERTIES = {"charges": "charges", "dipole": "dipole", "born_effective_charges": "born_charges"}  # to labels
+NO_DIPOLE = "A wire, a slab or bulk has no dipole moment. Its born_effective_charges tell how the polarisation changes."
 NO_VOLUME = "Stress needs a cell of three vectors."
 CELL_IS_IGNORED = (
     "This model was trained with ignore_cell, so it treats every structure as a molecule. For periodic ones, use "
@@ -32,6 +35,9 @@ CELL_IS_IGNORED = (
 
 class Calculator(calculator.Calculator):
     """Energy, forces and stress. Total charge and spin multiplicity come from `atoms.info["charge"]` and `["spin"]`.
+
+    A model with electrostatics also gives "charges" (e), "dipole" (e Å) and "born_effective_charges" (e), in which
+    [i, a, b] is the slope of the dipole's component a as atom i moves along b.
 
     A model is copied by `freeze`, so later changes to it do not reach the calculator. A path is opened by `load`,
     with `options`. `tables=False` keeps the radial networks, and `tape=False` never replays a recording.
@@ -48,6 +54,8 @@ class Calculator(calculator.Calculator):
             frozen = freeze(model if isinstance(model, ForceField) else load(model, **options), tables)
         if not frozen.calibration.knows_energy_zero:
             logger.warning("%s", NO_ENERGY_ZERO)
+        if frozen.electrostatics is not None:
+            self.implemented_properties = [*self.implemented_properties, *ELECTRIC_PROPERTIES]
         self._predictor = Predictor(frozen, tape=tape)
         self._staging = Staging(frozen)
         self._state: tuple[float, float] | None = None  # charge and spin of the results
@@ -87,17 +95,41 @@ class Calculator(calculator.Calculator):
         # In a periodic cell it costs little, and a barostat asks for it after the forces.
         with_stress = has_volume and ("stress" in properties or bool(structure.pbc.any()))
         with torch.inference_mode(False):
-            prediction = self._predictor(self._staging(structure), stress=with_stress)
-        # One copy from the device, and so one wait for it.
-        values = torch.cat([part.flatten() for part in prediction if part is not None]).cpu().numpy()
-        stress_start = 1 + structure.positions.size
-        energy, forces, stress = float(values[0]), values[1:stress_start], values[stress_start:]
-        if not np.isfinite(energy + forces.sum()):
-            raise InputError("The energy or a force is not finite. Check that no two atoms are in the same place.")
-        self.results = {"energy": energy, "free_energy": energy, "forces": forces.reshape(-1, 3)}
-        if with_stress:
-            self.results["stress"] = full_3x3_to_voigt_6_stress(stress.reshape(3, 3))
-        self._state = (structure.charge, structure.spin)
+            batch = self._staging(structure)
+            if ELECTRIC_PROPERTIES.keys() & properties:
+                results = self._with_electric_properties(batch, with_stress, properties)
+            else:
+                results = _as_results(self._predictor(batch, stress=with_stress))
+        self.results, self._state = results, (structure.charge, structure.spin)
+
+    def _with_electric_properties(self, batch: Batch, stress: bool, properties: Sequence[str]) -> dict[str, Any]:
+        """Charges and the dipole come with any of them. Born charges cost more, and come only when asked for."""
+        wanted = ELECTRIC_LABELS if "born_effective_charges" in properties else CHEAP_LABELS
+        outputs = self.model.predict(batch, stress, wanted)
+        results = _as_results(Prediction(outputs["energy"], outputs["forces"], outputs.get("stress")))
+        results |= {
+            name: outputs[label].cpu().numpy() for name, label in ELECTRIC_PROPERTIES.items() if label in wanted
+        }
+        dipole = results.pop("dipole")[0]
+        if np.isfinite(dipole).all():
+            results["dipole"] = dipole
+        elif "dipole" in properties:
+            raise calculator.PropertyNotImplementedError(NO_DIPOLE)
+        return results
+
+
+def _as_results(prediction: Prediction) -> dict[str, Any]:
+    """Of one structure, as ASE keeps them."""
+    # One copy from the device, and so one wait for it.
+    values = torch.cat([part.flatten() for part in prediction if part is not None]).cpu().numpy()
+    stress_start = 1 + prediction.forces.numel()
+    energy, forces, stress = float(values[0]), values[1:stress_start], values[stress_start:]
+    if not np.isfinite(energy + forces.sum()):
+        raise InputError("The energy or a force is not finite. Check that no two atoms are in the same place.")
+    results = {"energy": energy, "free_energy": energy, "forces": forces.reshape(-1, 3)}
+    if prediction.stress is not None:
+        results["stress"] = full_3x3_to_voigt_6_stress(stress.reshape(3, 3))
+    return results
 
 
 def _moved(before: Atoms, after: Atoms, tolerance: float) -> bool:

@@ -80,7 +80,7 @@ class Predictor:
 
     def _tape_for(self, batch: Batch, pairs: PaddedPairs, stress: bool) -> Tape | None:
         """A kept tape, or a new one if this layout has come often enough."""
-        layout = pairs.layout()
+        layout = pairs.layout(), batch.plan
         tape = self.tapes.find(layout)
         if tape is not None:
             if tape.is_current():

@@ -54,7 +54,7 @@ class Staging:
                 searched = upload(host, device) if is_searched_on(device, host) else host
                 return upload(model.ready(searched), device)
             self._listed = upload(host, device)
-            self.skin_list = SkinList(host, device, model.config.cutoff, SKIN, **model.long_range.grouping)
+            self.skin_list = SkinList(host, device, model.config.cutoff, SKIN, **model.grouping)
         assert self._listed is not None
         batch = self.skin_list.with_pairs(host, replace(self._listed, positions=host.positions, cell=host.cell))
         model.check_geometry(batch, SOURCE)

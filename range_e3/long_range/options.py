@@ -32,10 +32,6 @@ class BlockOptions(Options):
         """With the open options that follow from the training data."""
         return self
 
-    def with_defaults(self, **defaults: object) -> Self:
-        """With these values for the options that are still open."""
-        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
-
 
 @dataclass(frozen=True, kw_only=True)
 class LayerOptions(BlockOptions):

@@ -67,6 +67,8 @@ class MdConfig:
     """Steps between the frames of a trajectory."""
     log_every: Annotated[int, Within(1, inf)] = 10
     """Steps between the rows of the log."""
+    infrared: bool = False
+    """Record the current of the charges every 3 fs, and give the infrared spectrum. It needs electrostatics."""
     skin: Annotated[float, Within(0, 10)] = 1.0
     """How far the neighbour list reaches past the cutoff, in Å."""
     checkpoint_minutes: Annotated[float, Within(0, inf)] = 5.0

@@ -21,22 +21,26 @@ from range_e3.runs.folder import ResumableFolder, cut_back, flushed_sizes
 
 FORMAT_VERSION = 1
 LOG_COLUMNS = ("step", "time_ps", "replica", "potential_eV", "kinetic_eV", "total_eV", "temperature_K")
+CURRENT_COLUMNS = ("time_ps", "replica", "x_e_angstrom_per_fs", "y_e_angstrom_per_fs", "z_e_angstrom_per_fs")
 _HEADER_KEY = "range_e3_md"
 
 
 class MdFolder(ResumableFolder):
-    """The folder at `path`, for a run from this `start` with this `timestep` (fs).
+    """The folder at `path`, for a run from this `start` with this `timestep` (fs), and for `infrared` or not.
 
-    The log and the trajectories only grow. A checkpoint holds their lengths, and a restart cuts them back.
+    The log, the trajectories and the record of the current only grow.
+    A checkpoint holds their lengths, and a restart cuts them back.
     """
 
-    def __init__(self, path: str | Path, start: Start, timestep: float) -> None:
+    def __init__(self, path: str | Path, start: Start, timestep: float, infrared: bool = False) -> None:
         super().__init__(path, log="log.csv")
         self.start = start
         self.timestep = timestep
         self.final = self.path / "final.xyz"
         self.blown_up = self.path / "blown-up.xyz"
         self.trajectories = [self.path / f"trajectory-{replica}.xyz" for replica in range(len(start.structures))]
+        self.current = self.path / "current.csv"
+        self.growing = [self.log, *self.trajectories, *([self.current] if infrared else [])]
 
     def check(self) -> None:
         """It must hold a checkpoint of a simulation, or be unused."""
@@ -59,14 +63,14 @@ class MdFolder(ResumableFolder):
 
     def save(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
         """A checkpoint of these `tensors` and JSON `values`."""
-        sizes = flushed_sizes([self.log, *self.trajectories])
+        sizes = flushed_sizes(self.growing)
         write_tensors(
             self.checkpoint, tensors, _HEADER_KEY, values | {"format_version": FORMAT_VERSION, "sizes": sizes}
         )
 
     def rewind(self, sizes: list[int]) -> None:
         """To the `sizes` that a checkpoint holds."""
-        cut_back([self.log, *self.trajectories], sizes)
+        cut_back(self.growing, sizes)
 
     def append_log(self, step: int, state: Integrator) -> None:
         """A row for each replica."""
@@ -77,6 +81,15 @@ class MdFolder(ResumableFolder):
             total = potential + kinetic
             rows.append(f"{step},{time:.12g},{replica},{potential:.9f},{kinetic:.9f},{total:.9f},{kelvin:.3f}")
         with self.log.open("a", encoding="utf-8") as file:
+            file.writelines(f"{row}\n" for row in rows)
+
+    def append_current(self, step: int, current: Tensor) -> None:  # [replicas, 3] e Å / fs
+        """A row for each replica."""
+        rows = [",".join(CURRENT_COLUMNS)] if step == 0 else []
+        time = step * self.timestep / 1000
+        for replica, (x, y, z) in enumerate(current.tolist()):
+            rows.append(f"{time:.12g},{replica},{x:.6g},{y:.6g},{z:.6g}")
+        with self.current.open("a", encoding="utf-8") as file:
             file.writelines(f"{row}\n" for row in rows)
 
     def append_frame(self, snapshot: Snapshot) -> None:
@@ -96,6 +109,12 @@ class MdFolder(ResumableFolder):
         table = np.loadtxt(self.log, delimiter=",", skiprows=1, ndmin=2, encoding="utf-8")
         replicas = len(self.trajectories)
         return {name: column.reshape(-1, replicas) for name, column in zip(LOG_COLUMNS, table.T, strict=True)}
+
+    def read_current(self) -> tuple[np.ndarray, np.ndarray]:  # [samples] ps, [samples, replicas, 3] e Å / fs
+        """The times, and the current at each."""
+        table = np.loadtxt(self.current, delimiter=",", skiprows=1, ndmin=2, encoding="utf-8")
+        samples = table.reshape(-1, len(self.trajectories), len(CURRENT_COLUMNS))
+        return samples[:, 0, 0], samples[:, :, 2:]
 
     def _atoms(self, snapshot: Snapshot, replica: int) -> Atoms:
         structure, masses = self.start.structures[replica], self.start.masses

@@ -15,12 +15,13 @@ class ModelForces:
 
     The neighbour list reaches `skin` (Å) past the cutoff, and is built again once an atom has moved half of that.
     The host fetches the positions once in a step, to see whether the list still holds and to find the fragments.
-    `tape` is that of `Predictor`.
+    `tape` is that of `Predictor`. `latest` is the batch of the last call, with its pairs.
     """
 
     def __init__(self, model: ForceField, batch: Batch, skin: float, tape: bool = True) -> None:
         self.model = model
         self.batch = batch
+        self.latest = batch
         self.host_batch = batch.to("cpu")
         self.skin = skin
         self.predictor = Predictor(model, patience=0, tape=tape)
@@ -33,6 +34,7 @@ class ModelForces:
         host, batch = self._batches_at(positions)
         holds = self.searches > 0 and self.skin_list.holds(host)
         ready = self.skin_list.with_pairs(host, batch) if holds else self.search(positions)
+        self.latest = ready
         energy, forces, _ = self.predictor(ready)
         return energy, forces.view_as(positions)
 
@@ -41,7 +43,7 @@ class ModelForces:
         host, batch = self._batches_at(positions)
         model = self.model
         self.listed_at = host.positions.view(positions.shape)
-        self.skin_list = SkinList(host, positions.device, model.config.cutoff, self.skin, **model.long_range.grouping)
+        self.skin_list = SkinList(host, positions.device, model.config.cutoff, self.skin, **model.grouping)
         self.searches += 1
         ready = self.skin_list.with_pairs(host, batch)
         model.check_geometry(ready, "The simulated structure")

@@ -1,5 +1,6 @@
 """The summary, tables and plots of a simulation, from its log and its trajectories."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,11 +10,14 @@ from tqdm import tqdm
 
 from range_e3.md.config import MdConfig
 from range_e3.md.folder import MdFolder, read_frames
+from range_e3.md.infrared import FEWEST_SAMPLES, spectrum_of, write_spectrum
 from range_e3.md.integrator import FS_PER_PS
 from range_e3.md.observables import Observer
 from range_e3.report.plots import new_figure
 from range_e3.report.tables import printable, text_table, write_csv
 from range_e3.runs.files import write_json
+
+logger = logging.getLogger(__name__)
 
 BLOCKS = 5  # of each replica's run, for the standard error of the temperature
 DRAWN_REPLICAS = 10
@@ -52,6 +56,8 @@ def write_report(folder: MdFolder, config: MdConfig, observer: Observer, steps: 
     }
     summary |= _report_log(folder, config)
     summary |= _report_frames(folder, config, observer)
+    if config.infrared:
+        summary |= _report_spectrum(folder, config, summary["temperature"])
     write_json(folder.summary, summary)
     return summary
 
@@ -75,6 +81,8 @@ def describe_run(summary: Mapping[str, Any]) -> str:
         rows.append([f"mean {name}", f"{mean:.3f}"])
     for name, radius in summary["peaks"].items():
         rows.append([f"highest peak of {name} (Å)", f"{radius:.2f}"])
+    if "infrared_bands" in summary:
+        rows.append(["infrared bands (1/cm)", ", ".join(f"{band:.0f}" for band in summary["infrared_bands"])])
     return text_table(rows)
 
 
@@ -127,6 +135,23 @@ def _energy_conservation(times: np.ndarray, energies: np.ndarray) -> dict[str, f
         "energy_drift": float(np.abs(slopes).max() * np.ptp(times)),
         "energy_fluctuation": float(residuals.std()),
     }
+
+
+def _report_spectrum(folder: MdFolder, config: MdConfig, temperature: float) -> dict[str, list[float]]:  # K
+    files = folder.path / "infrared.csv", folder.path / "infrared.png"
+    for stale in files:
+        stale.unlink(missing_ok=True)
+    times, currents = folder.read_current()
+    currents = currents[_after_skip(times, config)]
+    if len(currents) < FEWEST_SAMPLES or not temperature > 0:
+        logger.warning("The run is too short or too cold for an infrared spectrum. Raise --time to extend it.")
+        return {}
+    spectrum = spectrum_of(currents, config.timestep, temperature)
+    structures = folder.start.structures
+    is_bulk = all(structure.pbc.all() for structure in structures)
+    volume = float(np.mean([abs(np.linalg.det(structure.cell)) for structure in structures])) if is_bulk else None
+    write_spectrum(spectrum, volume, *files)
+    return {"infrared_bands": spectrum.bands()}
 
 
 def _report_frames(folder: MdFolder, config: MdConfig, observer: Observer) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from ase import units
 
+from data_lmdb import InputError
 from data_lmdb.store.shard import file_sha256
 from range_e3.md.config import MdConfig
 from range_e3.md.folder import MdFolder
@@ -43,13 +44,15 @@ def run_md(
         ignore_cell: Treat the structure as a molecule; by default as in the model's training.
     """
     field = load(model, config.dtype, config.device, ignore_cell=ignore_cell)
+    if config.infrared and field.electrostatics is None:
+        raise InputError(f"A spectrum needs charges, but {model} has none. Train with --model.electrostatics true.")
     if config.temperature is None:
         config = replace(config, temperature=_usual_temperature(field))
     given = {"length_unit": length_unit, "ignore_cell": ignore_cell}
     reading = reading_for(field.calibration.reading, structure, given, labels=False)
     start = read_start(str(structure), reading, field, config)
     observer = Observer(config.observe, start, field.calibration.priors)  # a mistyped group shows before the run
-    folder = MdFolder(out, start, config.timestep)
+    folder = MdFolder(out, start, config.timestep, config.infrared)
     folder.check()  # before the claim, which would leave files in a folder that is not ours
     with folder.claim():
         simulation = Simulation(field, start, config, folder, _identity(model_path(model), field, start, config))

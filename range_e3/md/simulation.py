@@ -13,6 +13,7 @@ from range_e3.inference.freezing import freeze
 from range_e3.md.config import MdConfig
 from range_e3.md.folder import MdFolder
 from range_e3.md.forces import ModelForces
+from range_e3.md.infrared import current, steps_between_samples
 from range_e3.md.integrator import Integrator
 from range_e3.md.report import ns_per_day
 from range_e3.md.start import Start
@@ -104,9 +105,12 @@ class Simulation:
         )
 
     def record(self) -> None:
-        """The log's rows and the frames that are due at this step."""
+        """The log's rows, the current and the frames that are due at this step."""
         if self.step % self.config.log_every == 0:
             self.folder.append_log(self.step, self.state)
+        if self.config.infrared and self.step % steps_between_samples(self.config.timestep) == 0:
+            flowing = current(self.forces.model, self.forces.latest, self.state.sampled_velocities)
+            self.folder.append_current(self.step, flowing)
         if self.step % self.config.write_every == 0:
             self.folder.append_frame(self.watchdog.snapshots[-1])
 
@@ -126,7 +130,7 @@ class Simulation:
     def restore(self) -> None:
         """The inverse of `save`."""
         tensors, values = self.folder.load()
-        self.folder.require_same(values["identity"], self.identity)
+        self.folder.require_same({"infrared": False} | values["identity"], self.identity)  # version 1 had no spectra
         self.folder.rewind(values["sizes"])
         self.step = values["step"]
         self.seconds = values["seconds"]

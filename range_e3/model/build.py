@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from ase.data import chemical_symbols
 
-from backbones import BACKBONES
+from backbones import BACKBONES, SCALAR
 from backbones.kernels import set_fused
 from data_lmdb import InputError
 from data_lmdb.neighbours.fragments import longest_link
@@ -17,6 +17,7 @@ from range_e3.model.calibration import Calibration
 from range_e3.model.config import ModelConfig
 from range_e3.model.force_field import ForceField
 from range_e3.options import as_input_errors
+from range_e3.physics.electrostatics import Electrostatics
 
 
 def build_model(
@@ -60,9 +61,13 @@ def assemble(
         torch.default_generator.manual_seed(seed)
         backbone = BACKBONES.create(config.backbone, config.backbone_options, supplied)
         long_range = BLOCKS.create(config.long_range, config.block_options, supplied | {"backbone": backbone})
+        electrostatics = None
+        if config.electrostatics:
+            channels = backbone.layer_irreps[-1].count(SCALAR)
+            electrostatics = Electrostatics(config.electrostatic_options, channels, calibration.elements, config.cutoff)
     if long_range.molecules:
         _require_bonds_within(config.cutoff, calibration.elements)
-    model = ForceField(config, calibration, backbone, long_range)
+    model = ForceField(config, calibration, backbone, long_range, electrostatics)
     set_fused(model, fused)
     return model.to(getattr(torch, dtype)).eval()
 

@@ -12,6 +12,7 @@ The backbone and the long-range block own theirs, as dataclasses. This module de
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass
+from math import inf
 from typing import Annotated, Any, Literal, cast
 
 from backbones import BACKBONES, Options, Within
@@ -27,6 +28,7 @@ from range_e3.options import (
     refuse_unknown,
     without_none,
 )
+from range_e3.physics.electrostatics import ElectrostaticOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,14 +71,17 @@ class ModelConfig:
     def __init__(self, given: Mapping[str, Any] | None = None, **options: Any) -> None:
         self.given = without_none({**(given or {}), **options})
         self.general = pick_options(GeneralOptions, self.given)
+        self.electrostatic_options = pick_options(ElectrostaticOptions, self.given)
         with as_input_errors():
+            self.electrostatic_options.check_reach(self.general.cutoff)
             block = cast(BlockOptions, pick_options(BLOCKS.options_of(self.general.long_range), self.given))
             # One name is one option, also where a backbone and a block both have it.
             block_values = without_none(vars(block))
             self.backbone_options = _backbone_options(self.general.backbone, block_values | self.given)
             layers = vars(self.backbone_options)["layers"]
             self.block_options = block.completed(self.general.cutoff, layers)
-        self._values = vars(self.general) | vars(self.backbone_options) | vars(self.block_options)
+        self._parts = (self.general, self.backbone_options, self.block_options, self.electrostatic_options)
+        self._values = {name: value for part in self._parts for name, value in vars(part).items()}
         if not self.given.keys() <= self._values.keys():
             refuse_unknown(self.given, every_model_option(), section="model")
 
@@ -97,7 +102,9 @@ class ModelConfig:
 
     def effective(self) -> dict[str, Any]:
         """The resolved options that have an effect. Two configs with the same give the same model."""
-        idle = {*self.general.idle(), *self.backbone_options.idle(), *self.block_options.idle()}
+        idle = {name for part in self._parts for name in part.idle()}
+        if self._values.get("reach", inf) != inf:  # the block's fragments serve the charges too
+            idle.add("charge_reach")
         return {name: value for name, value in self._values.items() if name not in idle}
 
     def stated(self) -> dict[str, Any]:
@@ -105,7 +112,7 @@ class ModelConfig:
 
         A backbone's sizes stay open unless they were given, so that the file can serve another backbone too.
         """
-        fixed = options_in(GeneralOptions) | options_in(type(self.block_options))
+        fixed = options_in(GeneralOptions) | options_in(ElectrostaticOptions) | options_in(type(self.block_options))
         stated = {}
         for name, value in self.effective().items():
             has_fixed_default = name in fixed and fixed[name].default is not None
@@ -134,6 +141,10 @@ class ModelConfig:
         with as_input_errors():
             block = self.block_options.fitted(self.general.cutoff, data)
         proposed = inputs | vars(block)
+        if self.electrostatic_options.electrostatics:
+            proposed |= vars(self.electrostatic_options.fitted(self.general.cutoff, calibration.domain))
+            if proposed.get("reach", inf) != inf:
+                del proposed["charge_reach"]
         still_open = {name: value for name, value in proposed.items() if self._values[name] is None}
         return ModelConfig(self.given | still_open)
 
@@ -155,7 +166,7 @@ class ModelConfig:
 
 def option_owners() -> dict[str, type[Options]]:
     """The dataclass of every backbone and block, installed ones included, under a title such as "backbone mace"."""
-    owners: dict[str, type[Options]] = {"": GeneralOptions}
+    owners: dict[str, type[Options]] = {"": GeneralOptions, "electrostatics": ElectrostaticOptions}
     for registry in (BACKBONES, BLOCKS):
         owners |= {f"{registry.kind} {name}": options for name, options in registry.all_options().items()}
     return owners

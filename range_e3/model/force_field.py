@@ -1,7 +1,7 @@
 """A backbone and a long-range block, joined into energies, forces and stress."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import reduce
 from math import inf
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from backbones import Backbone, Edges, Features
+from backbones import SCALAR, Backbone, Edges, Features
 from backbones.layers.embedding import Composition, StackedTables, known_composition
 from backbones.layers.pair_tables import PairTables
 from data_lmdb import LABELS, Batch, InputError, Pairs, Structure, collate, find_pairs
@@ -23,6 +23,7 @@ from range_e3.model.calibration import Calibration
 from range_e3.model.composition import check_composition, check_elements
 from range_e3.model.config import ModelConfig
 from range_e3.model.total_energy import total_energy
+from range_e3.physics.electrostatics import CHEAP_LABELS, Electrostatics, Polarisation, Polarised
 
 Watcher = Callable[[int, Features, Features], None]
 """Gets a layer's number, and its features before and after the long-range block."""
@@ -46,16 +47,23 @@ class ForceField(nn.Module):
         calibration: What was fitted to its training data.
         backbone: The local network.
         long_range: The block that follows the backbone's layers.
+        electrostatics: The term of learned charges, if it has one.
     """
 
     def __init__(
-        self, config: ModelConfig, calibration: Calibration, backbone: Backbone, long_range: LongRange
+        self,
+        config: ModelConfig,
+        calibration: Calibration,
+        backbone: Backbone,
+        long_range: LongRange,
+        electrostatics: Electrostatics | None = None,
     ) -> None:
         super().__init__()
         self.config = config
         self.calibration = calibration
         self.backbone = backbone
         self.long_range = long_range
+        self.electrostatics = electrostatics
         self.tabulated = False  # by `freeze`
         self.pair_tables: PairTables | None = None  # likewise, where radial functions depend on the elements
 
@@ -79,13 +87,23 @@ class ForceField(nn.Module):
         """Whether it has no long-range block."""
         return self.config.long_range == "none"
 
+    @property
+    def grouping(self) -> dict[str, Any]:
+        """The keywords that `find_pairs` and `load_batches` need for this model."""
+        grouping = self.long_range.grouping
+        if self.electrostatics is not None and grouping["reach"] == inf:
+            return grouping | {"reach": self.electrostatics.reach}
+        return grouping
+
     def forward(self, batch: Batch, stress: bool = False) -> Prediction:
         """The energy and forces of a `batch`, and its `stress` if asked for."""
-        outputs = self.predict(batch, stress)
+        outputs = self.predict(batch, stress, electric=())
         return Prediction(outputs["energy"], outputs["forces"], outputs.get("stress"))
 
-    def predict(self, batch: Batch, stress: bool = False) -> Outputs:
+    def predict(self, batch: Batch, stress: bool = False, electric: Collection[str] = CHEAP_LABELS) -> Outputs:
         """As `forward`, by name, and with whatever else the long-range block predicts.
+
+        A model with electrostatics adds those of charges, dipole and born_charges that `electric` names.
 
         F = -∂E/∂r, and σ = (∂E/∂ε) / V for a symmetric strain ε of positions and cell. In training mode, the results
         can be differentiated with respect to the weights.
@@ -97,8 +115,11 @@ class ForceField(nn.Module):
             if stress:
                 strain = torch.zeros_like(batch.cell, requires_grad=True)
                 variables, moved = [positions, strain], _strained(moved, strain)
-            energy, state = self._run(moved)
+            energy, state, polarised = self._run(moved)
             further = _checked_outputs(self.long_range.outputs(state), batch)
+            if polarised is not None and electric:
+                polarisation = Polarisation(polarised, replace(batch, positions=positions), self.config.charge_transfer)
+                further |= polarisation.outputs(electric, create_graph=self.training)
             minus_one = constant([-1.0], energy).expand_as(energy)
             downhill = torch.autograd.grad(  # -∂E/∂r, and -∂E/∂ε
                 energy, variables, minus_one, create_graph=self.training, materialize_grads=True
@@ -124,10 +145,11 @@ class ForceField(nn.Module):
         """
         check_elements(batch.elements, "The batch", self.calibration)
         batch = self._as_trained(batch)
-        if batch.pairs is not None and self._suffice(batch.pairs):
-            return batch
-        batch = replace(batch, pairs=find_pairs(batch, self.config.cutoff, **self.long_range.grouping))
-        self.check_geometry(batch, "The structure" if len(batch) == 1 else "A structure of the batch")
+        if batch.pairs is None or not self._suffice(batch.pairs):
+            batch = replace(batch, pairs=find_pairs(batch, self.config.cutoff, **self.grouping), plan=None)
+            self.check_geometry(batch, "The structure" if len(batch) == 1 else "A structure of the batch")
+        if self.electrostatics is not None:
+            batch = replace(batch, plan=self.electrostatics.plan(batch))
         return batch
 
     def stacked_tables(self, batch: Batch) -> StackedTables | None:
@@ -160,8 +182,8 @@ class ForceField(nn.Module):
         with located(source):
             self.long_range.check(self._as_trained(batch), self.calibration.domain)
 
-    def _run(self, batch: Batch, watch: Watcher | None = None) -> tuple[Tensor, Any]:
-        """The energies [structures], and the long-range block's last state."""
+    def _run(self, batch: Batch, watch: Watcher | None = None) -> tuple[Tensor, Any, Polarised | None]:
+        """The energies [structures], the long-range block's last state, and the atoms' charges."""
         species = torch.searchsorted(constant(self.calibration.elements, batch.numbers), batch.numbers)
         edges = self._edges(batch)
         with known_composition(Composition(batch.most_elements, self.stacked_tables(batch))):
@@ -178,7 +200,12 @@ class ForceField(nn.Module):
         if block_energy is not None:
             shares.append((block_energy / batch.sizes).index_select(0, batch.structure))
         learned = _sum_of(shares, edges.vectors, len(species))
-        return total_energy(learned, batch, species, edges, self.config, self.calibration), state
+        polarised = None
+        if self.electrostatics is not None:
+            polarised = self.electrostatics(features[SCALAR].flatten(1), species, edges, batch)
+        electrostatic = None if polarised is None else polarised.energy
+        energy = total_energy(learned, electrostatic, batch, species, edges, self.config, self.calibration)
+        return energy, state, polarised
 
     def _as_trained(self, batch: Batch) -> Batch:
         if not self.calibration.reading.ignore_cell or not batch.is_periodic:
@@ -186,15 +213,15 @@ class ForceField(nn.Module):
         return replace(batch, cell=torch.zeros_like(batch.cell), pbc=torch.zeros_like(batch.pbc), pairs=None)
 
     def _suffice(self, pairs: Pairs) -> bool:
-        block, cutoff = self.long_range, self.config.cutoff
+        cutoff, reach = self.config.cutoff, self.grouping["reach"]
         if pairs.cutoff is not None and pairs.cutoff < cutoff:
             return False
-        if block.molecules and pairs.molecules is None:
+        if self.long_range.molecules and pairs.molecules is None:
             return False
-        if block.reach == inf:
+        if reach == inf:
             return True
         found = pairs.fragments
-        return found is not None and found.reach == block.reach and found.joining == joining_length(cutoff, block.reach)
+        return found is not None and found.reach == reach and found.joining == joining_length(cutoff, reach)
 
     def _edges(self, batch: Batch) -> Edges:
         pairs = batch.pairs

@@ -15,6 +15,7 @@ from range_e3.physics.zbl import FORMS, zbl_energy
 
 def total_energy(
     learned: Tensor,  # [atoms] ε_i, in units of the energy scale s
+    electrostatic: Tensor | None,  # [atoms] eV
     batch: Batch,
     species: Tensor,  # [atoms]
     edges: Edges,
@@ -32,6 +33,8 @@ def total_energy(
     if calibration.binding_energies is not None:
         binding = constant(calibration.binding_energies, atomic)[species]
         atomic = (atomic + binding) * _has_neighbours(edges, len(species), config.cutoff)
+    if electrostatic is not None:
+        atomic = atomic + electrostatic
     if config.zbl:
         constants = FORMS[config.zbl_form]
         atomic = atomic + zbl_energy(batch.numbers, edges, config.cutoff, constants, config.zbl_power, config.zbl_scale)

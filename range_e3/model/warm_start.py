@@ -1,4 +1,4 @@
-"""Begin from a trained model: give a local one a long-range block, or go on with the block that it has."""
+"""Begin from a trained model: go on with its parts, and give it a long-range block or charges if it lacks them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +11,8 @@ from range_e3.model.build import assemble
 from range_e3.model.config import ModelConfig
 from range_e3.model.force_field import ForceField
 from range_e3.options import plain, without_none
+
+FREE_OF_WEIGHTS = ("charge_reach", "separate_ions")  # options of electrostatics that new data may change
 
 
 def attach_masters(local: ForceField, seed: int = 0, fused: bool = True, **options: Any) -> ForceField:
@@ -26,7 +28,8 @@ def attach_masters(local: ForceField, seed: int = 0, fused: bool = True, **optio
         raise InputError("This model has a long-range block already. Masters can be attached to a local model only.")
     config = ModelConfig(with_inherited_options(local, options))
     config.warn_of_unused()
-    return _with_new_block(local, config, seed, fused)
+    config = ModelConfig(config.given | _electrostatic_options(local, config, local.calibration.domain))
+    return _rebuilt(local, config, seed, fused)
 
 
 def with_inherited_options(trained: ForceField, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,6 +40,8 @@ def with_inherited_options(trained: ForceField, given: Mapping[str, Any]) -> dic
         del fixed["long_range"]
     if trained.long_range.reach < inf and plain(given.get("reach")) != "inf":
         fixed.pop("reach", None)  # no weight depends on a finite reach
+    for name in FREE_OF_WEIGHTS if trained.config.electrostatics else ["electrostatics"]:
+        fixed.pop(name, None)
     for name in sorted(fixed.keys() & given.keys()):
         if plain(given[name]) != plain(fixed[name]):
             raise InputError(f"{name} is {given[name]}, but the trained model has {fixed[name]}. Leave it out.")
@@ -51,6 +56,7 @@ def continue_from(
     `config` has the inherited options. `domain` joins that of the earlier and of the new data.
     """
     reach = _new_reach(trained, config, domain)
+    electrostatic = _electrostatic_options(trained, config, domain)
     may_know_solids = trained.is_local and trained.calibration.domain is None
     if may_know_solids and config.resolved().get("encoding", True) is None:
         config = ModelConfig(config.given, encoding=False)  # with it, masters refuse a molecule on a surface
@@ -58,19 +64,41 @@ def continue_from(
     if trained.calibration.domain is not None or trained.is_local or trained.long_range.reach < inf:
         trained.calibration = replace(trained.calibration, domain=domain)
     if trained.is_local:
-        return _with_new_block(trained, config.fitted(trained.calibration, structures), seed)
-    if reach is None:
-        return trained
-    model = assemble(ModelConfig(trained.config.given, reach=reach), trained.calibration, trained.dtype_name, seed)
-    model.load_state_dict(trained.state_dict())
-    return model
+        return _rebuilt(
+            trained, ModelConfig(config.given | electrostatic).fitted(trained.calibration, structures), seed
+        )
+    changes = without_none(electrostatic | {"reach": reach})
+    return _rebuilt(trained, ModelConfig(trained.config.given | changes), seed) if changes else trained
 
 
-def _with_new_block(local: ForceField, config: ModelConfig, seed: int, fused: bool = True) -> ForceField:
-    model = assemble(config, local.calibration, local.dtype_name, seed, fused)
-    model.backbone.load_state_dict(local.backbone.state_dict())
-    model.long_range.become_identity()
-    return model.to(local.device)
+def _rebuilt(trained: ForceField, config: ModelConfig, seed: int, fused: bool = True) -> ForceField:
+    """With the weights of each part that `trained` has. A new block starts silent, and new charges nearly so."""
+    model = assemble(config, trained.calibration, trained.dtype_name, seed, fused)
+    model.backbone.load_state_dict(trained.backbone.state_dict())
+    if trained.is_local:
+        model.long_range.become_identity()
+    else:
+        model.long_range.load_state_dict(trained.long_range.state_dict())
+    if model.electrostatics is not None and trained.electrostatics is not None:
+        model.electrostatics.load_state_dict(trained.electrostatics.state_dict())
+    elif model.electrostatics is not None:
+        model.electrostatics.become_faint()
+    return model.to(trained.device)
+
+
+def _electrostatic_options(trained: ForceField, config: ModelConfig, domain: Domain | None) -> dict[str, Any]:
+    """Those of `config`. Open ones keep the values of `trained`, unless the `domain` has wider gaps than it knew."""
+    if not config.electrostatics:
+        return {}
+    options = config.electrostatic_options
+    if trained.config.electrostatics:
+        earlier = trained.calibration.domain
+        reach = trained.grouping["reach"]
+        if domain is not None and domain.largest_gap > (earlier.largest_gap if earlier else 0):
+            options = options.with_defaults(separate_ions=True)
+            reach = max(reach, domain.reach(config.cutoff))
+        options = options.with_defaults(separate_ions=trained.config.separate_ions, charge_reach=reach)
+    return dict(vars(options.fitted(config.cutoff, domain)))
 
 
 def _new_reach(trained: ForceField, config: ModelConfig, domain: Domain) -> float | None:

@@ -113,7 +113,7 @@ def _require_same_forces(trained: ForceField, model: ForceField) -> None:
     positions = 1.2 * np.array(list(np.ndindex(2, 3, 4))) + generator.uniform(0, 0.3, (24, 3))
     batch = collate([Structure(numbers=generator.choice(trained.calibration.elements, 24), positions=positions)])
     # With its pairs at hand, a block does not ask whether it was trained on such a structure.
-    batch = replace(batch, pairs=find_pairs(batch, trained.config.cutoff, **trained.long_range.grouping))
+    batch = replace(batch, pairs=find_pairs(batch, trained.config.cutoff, **trained.grouping))
     expected, found = trained(batch).forces, model(batch).forces
     if not torch.dist(found, expected) <= TOLERANCE * expected.norm():
         raise _cannot_widen()

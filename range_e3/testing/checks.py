@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from range_e3.testing import laws, routes
+from range_e3.testing import electric_laws, laws, routes
 from range_e3.testing.structures import BALANCED, GENERAL, PERIODIC, SYMMETRIC
 from range_e3.testing.subject import Subject
 
@@ -17,6 +17,8 @@ class Check:
 
     function: Callable[..., None]
     structures: tuple[str, ...] = (OWN,)
+    needs_charges: bool = False
+    """Whether it is only for models with electrostatics."""
 
     def __call__(self, subject: Subject, structures: Sequence[str] | None = None) -> None:
         """Raise at the first failure, on the `structures` of these names or else on all of the check's."""
@@ -59,6 +61,10 @@ CHECKS = {
         Check(laws.coupling),
         Check(laws.additivity),
         Check(laws.vacuum, ("molecule", "slab", "wire")),
+        Check(electric_laws.total_charge, (*GENERAL, "one atom", "no edges"), needs_charges=True),
+        Check(electric_laws.neutrality, needs_charges=True),
+        Check(electric_laws.born_charges, ("molecule", "linked", "linked round a cell"), needs_charges=True),
+        Check(electric_laws.born_symmetry, ("molecule", "crystal", "slab", "wire"), needs_charges=True),
         Check(routes.finite_gradients, (*SYMMETRIC, *BALANCED, "no edges")),
         Check(routes.used_weights),
         Check(routes.kernels),

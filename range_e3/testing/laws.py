@@ -13,6 +13,8 @@ from range_e3.testing.subject import Results, Subject, batch_of, energies, predi
 STEP = 1e-6  # Å or strain, of central differences
 DIFFERENCE_ERROR = 1e-6  # what they may be off by
 FAR = 30.0  # Å; molecules this far apart must add up, even if the model claims an infinite reach
+BEYOND_COULOMB = 2e4  # Å, where the energy of two dipoles is rounding error
+HIGHER_MULTIPOLES = 1e-5  # what they leave of the images' energy, once that of the dipoles is taken off
 
 
 def rotation(subject: Subject, name: str) -> None:
@@ -162,8 +164,8 @@ def coupling(subject: Subject) -> None:
 
 
 def additivity(subject: Subject) -> None:
-    """E(A + B) = E(A) + E(B) for molecules beyond each other's reach."""
-    gap = _gap_beyond_reach(subject)
+    """E(A + B) = E(A) + E(B) for molecules beyond each other's reach. Coulomb's law has none, and only fades."""
+    gap = BEYOND_COULOMB if subject.has_charges else _gap_beyond_reach(subject)
     left, right = apart(gap)
     together, separate = predict(subject.model, left + right), predict(subject.model, left, right)
     assert_close(together.energy, separate.energy.sum(), what=f"energy of molecules {gap:g} Å apart against their sum")
@@ -171,19 +173,37 @@ def additivity(subject: Subject) -> None:
 
 
 def vacuum(subject: Subject, name: str) -> None:
-    """A molecule, wire or slab is the same in a periodic box that keeps its images out of reach."""
-    atoms = STRUCTURES[name]
+    """A molecule, wire or slab is the same in a periodic box that keeps its images out of reach.
+
+    With charges it is so in the limit of a large box. The images' dipoles add a term in 1 / volume, and through
+    induction its square.
+    """
+    atoms, expected = STRUCTURES[name], subject.results(name)
+    length = np.linalg.norm(np.ptp(atoms.positions, axis=0)) + _gap_beyond_reach(subject)
+    tolerance = EXACT
+    if subject.has_charges:
+        lengths = length + FAR * np.array([1, 1.5, 2])
+        inverse_volumes = (lengths[0] / lengths) ** np.count_nonzero(~atoms.pbc)
+        weights = np.linalg.inv(np.vander(inverse_volumes))[-1]  # of the three results, in a parabola's value at zero
+        boxed = [predict(subject.model, _boxed(atoms, each)) for each in lengths]
+        found = Results(*(np.tensordot(weights, values, axes=1) for values in zip(*boxed, strict=True)))
+        tolerance = HIGHER_MULTIPOLES
+    else:
+        found = predict(subject.model, _boxed(atoms, length))
+    assert_close(found.energy, expected.energy, tolerance, "energy in a box against without")
+    assert_close(found.forces, expected.forces, tolerance, "forces in a box against without")
+
+
+def _boxed(atoms: Atoms, length: float) -> Atoms:
+    """Periodic in all directions, with cell vectors of this `length` (Å) in those that were open."""
     boxed = atoms.copy()
     boxed.cell[~atoms.pbc] = 0
     boxed.cell = boxed.cell.complete()
-    extent = np.linalg.norm(np.ptp(atoms.positions, axis=0))
-    boxed.cell[~atoms.pbc] *= extent + _gap_beyond_reach(subject)
+    boxed.cell[~atoms.pbc] *= length
     boxed.pbc = True
     boxed.positions -= boxed.positions.mean(0)
     boxed.wrap()  # so the structure lies across the box's faces
-    found, expected = predict(subject.model, boxed), subject.results(name)
-    assert_close(found.energy, expected.energy, what="energy in a box against without")
-    assert_close(found.forces, expected.forces, what="forces in a box against without")
+    return boxed
 
 
 def _gap_beyond_reach(subject: Subject) -> float:

@@ -65,6 +65,11 @@ class Subject:
             return self.options["cutoff"]
         return max(self.options["cutoff"], self.model.long_range.reach)
 
+    @property
+    def has_charges(self) -> bool:
+        """Whether it has electrostatics."""
+        return bool(self.options.get("electrostatics"))
+
     def results(self, structure: str) -> Results:
         """What `model` predicts for the one of `STRUCTURES` with this name. Most checks start from it."""
         if structure not in self._results:

@@ -71,6 +71,8 @@ class PhysicsSuite:
 
     def _cases(self, model: str, check: str) -> Iterator[Any]:
         """A case for the structures that must pass, and one for those of each exemption."""
+        if CHECKS[check].needs_charges and not self.subject(model).has_charges:
+            return
         remaining = list(CHECKS[check].structures)
         for exemption in self.exemptions:
             covered = [structure for structure in remaining if exemption.covers(check, model, structure)]

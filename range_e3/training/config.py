@@ -12,6 +12,7 @@ from data_lmdb import LABELS, InputError, ReadOptions
 from range_e3.long_range import BLOCKS
 from range_e3.model.config import ModelConfig
 from range_e3.options import check_fields, options_in, pick_options, plain, refuse_unknown
+from range_e3.physics.electrostatics import ELECTRIC_LABELS
 from range_e3.training.loss import LossConfig, every_loss_option
 
 # These change how a run is carried out, but not what it computes.
@@ -101,7 +102,7 @@ class TrainConfig:
     warm_start: str | None = None
     """Fine-tune this model. A local model gets the masters of the model options, which begin as the identity."""
     freeze_backbone: bool = False
-    """With warm_start, train the masters only."""
+    """With warm_start, train the masters and the charges only."""
     refit_energies: bool | None = None
     """With warm_start, fit all reference energies again (default: if the labels are at another level of theory)."""
     device: str = "cpu"
@@ -203,7 +204,8 @@ class RunConfig:
         model = self.model_config()
         if model.long_range not in BLOCKS.built_in:
             return []
-        idle = [f"{name}_weight" for name, label in LABELS.items() if not label.essential]
+        predicted = ELECTRIC_LABELS if model.electrostatics else ()
+        idle = [f"{name}_weight" for name, label in LABELS.items() if not label.essential and name not in predicted]
         idle += self.loss_config().general.idle()
         has_gate = model.resolved().get("size_gate") and model.masters > 1
         return idle if has_gate else [*idle, "gate_penalty"]

@@ -25,7 +25,7 @@ def can_be_filled(model: ForceField, loss: Loss) -> bool:
     """
     packages = {type(part).__module__.partition(".")[0] for part in [*model.modules(), *loss.terms]}
     needs_real_geometry = model.config.long_range not in ("none", "range") or model.calibration.priors is not None
-    return packages <= OUR_PACKAGES and not needs_real_geometry
+    return packages <= OUR_PACKAGES and not needs_real_geometry and model.electrostatics is None
 
 
 def filled(batch: Batch, cutoff: float) -> Batch:

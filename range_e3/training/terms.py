@@ -38,6 +38,10 @@ class LossTerm:
         """Whether `total` needs `outputs["stress"]` for this `batch`."""
         return False
 
+    def wants_born_charges(self, batch: Batch) -> bool:
+        """The same for `outputs["born_charges"]`, which a model with electrostatics can give."""
+        return False
+
     def penalty(self, model: ForceField) -> Tensor | float:  # []
         """What depends on the parameters of the `model` alone, times the term's weight."""
         return 0.0
@@ -70,6 +74,9 @@ class LabelError(LossTerm):
 
     def wants_stress(self, batch: Batch) -> bool:
         return self.label == "stress" and "stress" in batch.labelled
+
+    def wants_born_charges(self, batch: Batch) -> bool:
+        return self.label == "born_charges" and "born_charges" in batch.labelled
 
     def of_structures(self, outputs: Outputs, batch: Batch) -> tuple[Tensor, Tensor]:  # each [structures]
         """Each one's share of the `total`, and its share of the `count` times its weight in the data."""

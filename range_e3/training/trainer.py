@@ -155,7 +155,7 @@ class Trainer:
 
     def _share(self, batch: Batch, counts: Tensor, limit: Tensor) -> tuple[Tensor, Tensor | float]:  # → [], [weights]
         """What one batch adds to the sum of means, and the gradient of that."""
-        outputs = self.model.predict(batch, stress=self.loss.wants_stress(batch))
+        outputs = self.model.predict(batch, self.loss.wants_stress(batch), self.loss.electric_outputs(batch))
         share = self.loss.sum_of_means(self.loss.totals(outputs, batch, limit), counts)
         return share.detach(), self._gradient_of(share)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from backbones.kernels import Kernel, Rows
+from backbones.kernels import Block, Kernel, Rows
 from range_e3.long_range.masters.cell_waves import WINDOWS
 from range_e3.long_range.masters.options import RangeOptions
 from range_e3.long_range.masters.placement import Placement
@@ -14,6 +14,9 @@ GAUSSIANS = 10
 LENGTH = 3.0  # Å, the unit of the radius
 LENGTH_FEATURES = 2  # 3 Å / ρ and its square
 SOFTENING = 0.01  # under the root of w_i, which would have a kink at the centroid
+SHELL_SPACING = 0.5  # Å; a third of a bond, so the shells tell an atom on the centroid from a bond across it
+SHELL_WIDTH = SHELL_SPACING / 1.5
+FADING_RADIUS = 30.0  # Å; the shells fade in larger fragments, and vanish in endless ones, which have no centroid
 ON_THE_CENTROID = 1e-20  # Å²; a smaller |u_i|² is rounding error
 
 
@@ -21,7 +24,9 @@ def encoding_size(options: RangeOptions) -> int:
     """How many numbers e_i has under these `options`."""
     size = 0
     if options.encoding:
-        size += GAUSSIANS + LENGTH_FEATURES if options.absolute_lengths else GAUSSIANS
+        size += options.centroid_shells or GAUSSIANS
+    if options.encoding and options.absolute_lengths:
+        size += LENGTH_FEATURES
     if options.periodic_encoding:
         size += WINDOWS
     return size
@@ -29,26 +34,47 @@ def encoding_size(options: RangeOptions) -> int:
 
 @dataclass(frozen=True)
 class EncodingFormula:
-    """e_i = [Gaussians of w_i, 3 Å / ρ, 9 Å² / ρ²], with w_i = sqrt(|u_i|² / 4ρ² + 0.01). A row is an atom."""
+    """e_i = [Gaussians of w_i, 3 Å / ρ, 9 Å² / ρ²], with w_i = sqrt(|u_i|² / 4ρ² + 0.01). A row is an atom.
+
+    With `shells`, so many Gaussians of |u_i| itself take the place of those of w_i.
+    """
 
     smooth_radius: bool
     absolute_lengths: bool
+    shells: int
 
     def __call__(self, rows: Rows) -> None:
         inverse_radius = rows.read("inverse_radius", at="fragment")
-        direction = rows.read("offsets", (3,)) * inverse_radius
+        offset = rows.read("offsets", (3,))
+        direction = offset * inverse_radius
+        encoding = self._shells(rows, offset, inverse_radius) if self.shells else self._gaussians(rows, direction)
+        if self.absolute_lengths:
+            encoding += [inverse_radius * LENGTH, inverse_radius * inverse_radius * LENGTH**2]
+        rows.add("encoding", rows.stack(encoding))
+        rows.add("direction", direction)
+
+    def _gaussians(self, rows: Rows, direction: Block) -> list[Block]:
+        """Their centres lie evenly on [0, 1], and their width is their spacing."""
         if self.smooth_radius:
             squared = (direction * direction).sum(0) * 0.25 + SOFTENING
             w = squared * rows.apply("rsqrt", squared)  # its root
         else:
             w = rows.read("published_w")
-        # The Gaussians' centres lie evenly on [0, 1], and their width is their spacing.
         from_centres = rows.stack([w * (GAUSSIANS - 1) - centre for centre in range(GAUSSIANS)])
-        encoding = list(rows.apply("exp", from_centres * from_centres * -0.5))
-        if self.absolute_lengths:
-            encoding += [inverse_radius * LENGTH, inverse_radius * inverse_radius * LENGTH**2]
-        rows.add("encoding", rows.stack(encoding))
-        rows.add("direction", direction)
+        return list(rows.apply("exp", from_centres * from_centres * -0.5))
+
+    def _shells(self, rows: Rows, offset: Block, inverse_radius: Block) -> list[Block]:
+        """Each Gaussian has its mirror image at -|u_i| added, so that it is smooth on the centroid."""
+        squared = (offset * offset).sum(0) + SOFTENING
+        distance = squared * rows.apply("rsqrt", squared)
+        smallness = inverse_radius * inverse_radius * FADING_RADIUS**2
+        fade = smallness * rows.apply("reciprocal", smallness + 1)
+        shells = []
+        for number in range(self.shells):
+            centre = number * SHELL_SPACING
+            from_centres = rows.stack([distance - centre, distance + centre]) * (1 / SHELL_WIDTH)
+            shells.append(rows.apply("exp", from_centres * from_centres * -0.5).sum(0) * fade)
+        return shells
 
 
 class Encoding(nn.Module):
@@ -57,7 +83,7 @@ class Encoding(nn.Module):
     def __init__(self, options: RangeOptions) -> None:
         super().__init__()
         self.smooth = bool(options.smooth_radius)
-        self.kernel = Kernel(EncodingFormula(self.smooth, bool(options.absolute_lengths)))
+        self.kernel = Kernel(EncodingFormula(self.smooth, bool(options.absolute_lengths), options.centroid_shells))
 
     def forward(
         self,

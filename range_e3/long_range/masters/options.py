@@ -54,6 +54,9 @@ class RangeOptions(LayerOptions):
     encoding: bool | None = None
     """Tell the attention how far each atom is from its fragment's centroid (default: unless the training data has
     wires, slabs or bulk, which have none)."""
+    centroid_shells: Annotated[int, Within(0, 64)] = 0
+    """Encode that distance in Å, by this many shells 0.5 Å apart, and not relative to the fragment's size. A chain
+    then shows at any length whether an atom or a bond lies in its middle."""
     encode_molecules: bool | None = None
     """Take that centroid for each covalently bonded molecule, so that its neighbours do not change it (default: if
     the training structures are single molecules)."""
@@ -116,6 +119,7 @@ class RangeOptions(LayerOptions):
         places_atoms = not has_no_encoding or (self.solid_harmonics and self.master_degree > 0)
         if has_no_encoding:
             idle += ["absolute_lengths"] if self.periodic_encoding else ["absolute_lengths", "encoded_values"]
+            idle += ["centroid_shells"]
         if not self.has_fragments or not places_atoms:
             idle += ["encode_molecules"]
         if self.range_variant == "paper":

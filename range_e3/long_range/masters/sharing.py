@@ -57,6 +57,11 @@ class Sharing:
         shared = self._gamma.solve(sums.flatten(1).double())
         return shared.to(sums.dtype).view_as(sums)
 
+    def spread(self, sums: Tensor) -> Tensor:  # [fragments, columns] → [atoms or 1, columns], float64
+        """Σ_B Γ_AB sums_B for each atom of fragment A. Over all atoms this adds up to the total of `sums`."""
+        per_atom = sums / self.sizes[:, None] if self.links is None else self._gamma.solve(sums)
+        return self.to_atoms(per_atom)
+
     @cached_property
     def _gamma(self) -> Network:
         return self.network(self.sizes.double(), self.conductance)

@@ -60,7 +60,7 @@ class Feed:
         accumulate = self.settings.accumulate
         plan = self.plan(epoch)[first_step * accumulate :]
         shares = (indices[rank::ranks] for indices in plan if len(indices) > rank)
-        workers, grouping = self.settings.workers, model.long_range.grouping
+        workers, grouping = self.settings.workers, model.grouping
         with closing(
             load_batches(self.data, shares, model.config.cutoff, workers, model.device, **grouping)
         ) as batches:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from data_lmdb import LABELS, Batch, Structure, sizes_of
-from range_e3.evaluation.errors import by_structure, intensive_residual, metric_key
+from range_e3.evaluation.errors import by_structure, has_label, intensive_residual, metric_key
 from range_e3.model.force_field import Outputs
 from range_e3.runs.ranks import Ranks
 from range_e3.training.data.screening import usual
@@ -37,7 +37,7 @@ class StructureErrors:
             squares = by_structure(name, intensive_residual(name, outputs, batch).square(), batch)
             self._make_room(name)
             self.rms[name][indices] = np.sqrt(squares.numpy() / self._components(name, indices))
-            self.labelled[name][indices] = batch.has[name].numpy()
+            self.labelled[name][indices] = has_label(name, outputs, batch).numpy()
 
     def merge_over(self, ranks: Ranks) -> None:
         """Afterwards, every rank has the structures of all."""

@@ -54,7 +54,7 @@ def adapted(trained: ForceField, config: RunConfig, surveys: Sequence[Survey]) -
         model.calibration = replace(model.calibration, atom_range=_span(sizes_of(training).tolist()))
     options = ModelConfig(config.model, charge_input=model.config.charge_input, spin_input=model.config.spin_input)
     model = continue_from(model, options, config.seed, training, surveys[-1].domain)
-    if config.train.freeze_backbone and model.is_local:
+    if config.train.freeze_backbone and model.is_local and model.electrostatics is None:
         raise InputError("With freeze_backbone and no long-range block, nothing is left to train.")
     if config.train.freeze_backbone and added:
         raise InputError(f"With freeze_backbone, the backbone could not learn {', '.join(added)}. Leave it out.")

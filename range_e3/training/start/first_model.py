@@ -19,6 +19,7 @@ from range_e3.model.calibration import NO_ENERGY_ZERO
 from range_e3.model.force_field import ForceField
 from range_e3.model.model_file import load
 from range_e3.options import UnusedOptionWarning
+from range_e3.physics.electrostatics import ELECTRIC_LABELS
 from range_e3.training.config import RunConfig
 from range_e3.training.data.passes import Passes
 from range_e3.training.data.splits import Splits
@@ -70,10 +71,10 @@ def first_model(config: RunConfig, splits: Splits, passes: Passes) -> ForceField
 
 def predicted_labels(model: ForceField, splits: Splits) -> list[str]:
     """The labels that the `model` has an output for, as its first training structure shows."""
-    if type(model.long_range).outputs is LongRange.outputs:  # spares a run on a GPU compiling the CPU's kernels
-        return list(ESSENTIAL_LABELS)
-    outputs = model.predict(collate([splits.train[0]]))
-    return [name for name in LABELS if name in outputs or name == "stress"]
+    predicted = {*ESSENTIAL_LABELS, *(ELECTRIC_LABELS if model.config.electrostatics else ())}
+    if type(model.long_range).outputs is not LongRange.outputs:  # spares a run on a GPU compiling the CPU's kernels
+        predicted.update(model.predict(collate([splits.train[0]])))
+    return [name for name in LABELS if name in predicted]
 
 
 def _checked_set(model: ForceField, name: str, subset: Subset, config: RunConfig, passes: Passes) -> Summary:

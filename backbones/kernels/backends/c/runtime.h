@@ -28,6 +28,7 @@ LANEWISE(vec_sin, sin(x))
 LANEWISE(vec_cos, cos(x))
 LANEWISE(vec_asinh, asinh(x))
 LANEWISE(vec_log, log(x))
+LANEWISE(vec_floor, floor(x))
 INLINE vec vec_reciprocal(vec x) { return 1 / x; }
 INLINE vec vec_rsqrt(vec x) {
     for (int lane = 0; lane < WIDTH; lane++) x[lane] = SINGLE ? sqrtf(x[lane]) : sqrt(x[lane]);
@@ -60,6 +61,18 @@ INLINE vec vec_exp(vec x) {
 }
 #endif
 INLINE vec vec_sigmoid(vec x) { return 1 / (1 + vec_exp(-x)); }
+
+#if SINGLE
+// Abramowitz and Stegun, 7.1.26. It is off by 1.5e-7 at most.
+INLINE vec vec_erf(vec x) {
+    vec sign = choose(x < SPLAT(0), SPLAT(-1), SPLAT(1));
+    vec t = 1 / (1 + 0.3275911f * sign * x);
+    vec series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+    return sign * (1 - t * series * vec_exp(-x * x));
+}
+#else
+LANEWISE(vec_erf, erf(x))
+#endif
 
 // The sums of neighbouring lanes: those of a in its first half, then those of b.
 // So log2(WIDTH) rounds turn WIDTH vectors into one, whose lane n is the sum of vector n.
