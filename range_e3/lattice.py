@@ -1,5 +1,8 @@
 """The periodic directions of each structure, however many there are, and the offsets along the others."""
 
+from dataclasses import replace
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +42,33 @@ class Lattice:
         projector = torch.eye(3, device=self.pbc.device) - self.vectors.mT @ self.dual
         is_bulk = self.pbc.all(dim=1)
         return projector.masked_fill(is_bulk[:, None, None], 0.0)
+
+
+def open_across_vacuum(batch: Batch, width: float) -> Batch:
+    """The same structures, without gradients, and not periodic along a cell vector that crosses an empty layer.
+
+    The layer must be wider than `width` (Å). The atoms move by whole cell vectors, to lie together beside it.
+    """
+    positions, pbcs = [], []
+    for _, own_positions, cell, pbc in batch.geometries():
+        is_periodic = pbc.copy()
+        dual = np.linalg.pinv(cell * pbc[:, None]).T
+        for axis in np.flatnonzero(pbc):
+            fractions = own_positions @ dual[axis]
+            layers = np.sort(fractions % 1)
+            gaps = np.diff(layers, append=layers[0] + 1)
+            if gaps.max() > width * np.linalg.norm(dual[axis]):
+                middle = layers[gaps.argmax()] + gaps.max() / 2
+                own_positions = own_positions - np.outer(np.floor(fractions - middle), cell[axis])
+                is_periodic[axis] = False
+        positions.append(own_positions)
+        pbcs.append(is_periodic)
+    return replace(
+        batch,
+        positions=batch.positions.new_tensor(np.concatenate(positions)),
+        pbc=batch.pbc.new_tensor(np.array(pbcs)),
+        pairs=None,
+    )
 
 
 def structure_mean(values: Tensor, batch: Batch) -> Tensor:  # [atoms, k] → [structures, k]

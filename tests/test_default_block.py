@@ -18,6 +18,8 @@ from data_lmdb import Structure, collate, find_pairs
 from range_e3 import ModelConfig
 from range_e3.long_range import Range
 from range_e3.long_range.masters import network
+from range_e3.long_range.masters.encoding import Encoding
+from range_e3.long_range.masters.placement import Placement
 from range_e3.long_range.masters.recording import recorded_attention
 
 CUTOFF, REACH = 2.6, 4.6  # fragments join within 3.07 Å
@@ -98,3 +100,15 @@ def test_two_exchanges_follow_the_equations(monkeypatch, name, degree, fused, de
         same(found[SCALAR][:, 0], h)
         same(found[VECTOR], features[VECTOR].numpy() + added.get(1, 0))
         same(attention[layer].mean_alpha(), np.einsum("A,AIih->iIh", geometry.member.mean(0), alpha))
+
+
+def test_centroid_shells_follow_their_equation_and_vanish_in_a_wire():
+    options = ModelConfig(centroid_shells=5, reach=4.5, encoding=True, cutoff=3).block_options
+    distance = np.array([[0.0], [0.64], [1.3], [7]])
+    offsets, radii = torch.tensor(distance * [0.6, 0, 0.8]), np.array([4.0, np.inf])
+    placement = Placement(offsets.repeat(2, 1), torch.tensor(1 / radii[:, None]))
+    found, _ = Encoding(options)(placement, torch.tensor([0] * 4 + [1] * 4), torch.float64)
+    d, centres = np.hypot(distance, 0.1), 0.5 * np.arange(5)
+    expected = (np.exp(-4.5 * (d - centres) ** 2) + np.exp(-4.5 * (d + centres) ** 2)) / (1 + 4**2 / 900)
+    np.testing.assert_allclose(found[:4], np.hstack([expected, [[3 / 4, 9 / 16]] * 4]), atol=1e-14)
+    assert not found[4:].any()

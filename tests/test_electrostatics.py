@@ -140,6 +140,18 @@ def test_transferred_charge_counts_with_the_way_that_it_takes_along_a_wire(charg
     np.testing.assert_allclose(found["born_charges"][middle, :, 1] @ along, expected - np.mean(expected), atol=3e-3)
 
 
+@pytest.mark.parametrize("name", ["slab", "wire"])
+def test_a_slab_or_wire_with_vacuum_has_the_born_charges_of_an_open_one(charged, name):
+    model, atoms = charged(induction=False), STRUCTURES[name]
+    boxed = atoms.copy()
+    boxed.cell[~atoms.pbc] *= 4
+    boxed.pbc = True
+    boxed.positions -= boxed.positions.mean(0)
+    boxed.wrap()
+    found, expected = (outputs_of(model, each)["born_charges"] for each in (boxed, atoms))
+    np.testing.assert_allclose(found, expected, atol=1e-10)
+
+
 def test_without_charge_transfer_a_supercell_has_the_born_charges_of_its_cell(charged):
     model, atoms = charged(charge_transfer=False), STRUCTURES["crystal"]
     expected = np.tile(outputs_of(model, atoms)["born_charges"], (2, 1, 1))
@@ -214,9 +226,6 @@ def test_dipoles_of_bulk_and_of_ions_are_neither_trained_on_nor_scored(train, ru
     assert status == 0 and errors["with_dipole"] == 3 and errors["with_born_charges"] == 9
     assert errors["dipole_rmse"] == pytest.approx(np.sqrt(np.mean(np.square(differences))), rel=1e-4)
     assert "predicted_dipole" not in frames[2].info and "predicted_charges" in frames[2].arrays
-
-    config = range_e3.load(tmp_path / "run").config
-    assert (config.charge_transfer, config.separate_ions) == (False, False)
 
 
 def test_born_charges_are_read_in_either_order(charged, tmp_path):

@@ -30,6 +30,7 @@ BLOCKS = {
     "paper": {"range_variant": "paper"},
     "degree_1": {"master_degree": 1},
     "degree_2": {"master_degree": 2},
+    "shells": {"centroid_shells": 6},
     "degree_3": {"master_degree": 3},
     "cell_waves": {"master_degree": 2, "periodic_encoding": True, "solid_harmonics": True},
     "ewald": {"long_range": "ewald", "ewald_orders": (2, 1, 1), "ewald_residuals": 1},
@@ -49,7 +50,7 @@ GRID = {
     "parity_nequip": ("degree_3",),
     "painn": ("none", "whole", "degree_1", "ewald", "p3m", "induced"),
     "schnet": ("none", "smooth", "degree_2", "ewald", "p3m", "charges"),
-    "so3krates": ("none", "smooth", "degree_2", "ewald", "p3m"),
+    "so3krates": ("none", "shells", "degree_2", "ewald", "p3m"),
 }
 RIVALS = ("*-ewald", "*-p3m")
 WITHOUT_FRAGMENTS = ("*-whole", "*-paper", "*-cell_waves")

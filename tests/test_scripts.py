@@ -29,13 +29,14 @@ SMOKE_RUNS = {
     "benchmark.py": "test_scripts.py::test_the_benchmark_times_every_workload",
     "benchmark_data.py": "test_scripts.py::test_the_data_benchmark_converts_and_reads",
     "benchmark_data_worker.py": "test_scripts.py::test_the_data_benchmarks_phases_deliver_the_generated_energies",
+    "benchmark_electrostatics.py": "test_scripts.py::test_the_cost_of_electrostatics_is_timed_with_and_without_a_cell",
     "benchmark_kernels.py": "test_triton_compiler.py::test_the_largest_kernels_compile_for_sm_90_without_spills",
     "benchmark_large.py": "test_scripts.py::test_the_large_benchmark_measures_a_file_and_a_gas",
     "benchmark_operators.py": "test_scripts.py::test_the_reference_model_keeps_to_its_limits_of_operators",
     "benchmark_worker.py": "test_scripts.py::test_our_contender_computes_its_models_forces_without_a_search",
     "collision.py": "test_scripts.py::test_a_collision_has_the_error_of_verlet",
     "compare_beads.py": "test_scripts.py::test_beads_are_compared_with_their_priors",
-    "compare_masters.py": "test_studies.py::test_compare_masters_lists_six_models_with_three_seeds",
+    "compare_masters.py": "test_studies.py::test_compare_masters_lists_nine_models_with_three_seeds",
     "energy_conservation.py": "test_scripts.py::test_half_the_timestep_conserves_energy_four_times_better",
     "gpu_check.py": "test_scripts.py::test_the_gpu_check_says_what_each_stage_did",
     "make_dha_conformers.py": "test_stand_ins.py::test_dha_frames_are_thermal_and_split_by_conformer",
@@ -102,6 +103,14 @@ def test_additivity_tells_fragments_from_an_infinite_reach(script, files):
     assert status == 0, error
     _, fragments, whole = rows_of(table)
     assert float(fragments[2]) < 1e-6 and float(whole[2]) > 0.1
+
+
+def test_the_cost_of_electrostatics_is_timed_with_and_without_a_cell(script, tmp_path):
+    ase.io.write(tmp_path / "box.xyz", molecule("H2O", cell=[4, 4, 4], pbc=True))
+    words = ["--periodic", tmp_path / "box.xyz", "--open", tmp_path / "box.xyz", "--channels", 4, "--turns", 1]
+    status, table, error = script("benchmark_electrostatics.py", *words)
+    assert status == 0, error
+    assert [row[:3] for row in rows_of(table)[1:]] == [["box.xyz", "periodic", "3"], ["box.xyz", "open", "3"]]
 
 
 def test_a_collision_has_the_error_of_verlet(script, files):

@@ -162,9 +162,16 @@ def test_the_shipped_ablation_varies_only_what_matters(run, tmp_path):
     assert status == 0 and len(out.splitlines()) > 3
 
 
-def test_compare_masters_lists_six_models_with_three_seeds(script, tmp_path):
+def test_compare_masters_lists_nine_models_with_three_seeds(script, tmp_path):
     status, out, _ = script("compare_masters.py", "--data.train", SCAN, "--out", tmp_path / "study", "--list")
-    assert status == 0 and len(out.splitlines()) == 18 and out.endswith("17\tpending\tdegree-2, seed 2\n")
+    assert status == 0 and len(out.splitlines()) == 27
+    assert out.endswith("26\tpending\tdegree-2+electrostatics, seed 2\n")
+
+
+def test_only_the_variants_that_say_so_have_electrostatics(recipe):
+    with_the_term = replace(recipe, model={"electrostatics": True})
+    for cell in plan(with_the_term, master_variants(with_the_term), [0]):
+        assert cell.config.model_config().electrostatics == cell.variant.endswith("electrostatics")
 
 
 def test_a_variant_keeps_its_name_also_in_a_renamed_folder(tmp_path):

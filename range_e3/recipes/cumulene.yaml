@@ -2,13 +2,17 @@
 model:
   cutoff: 3.0
   channels: 32
-  layers: 2
-  hidden_degree: 2
-  edge_degree: 2
+  layers: 3
+  edge_degree: 3
+  correlation: 2
   radial_widths: [32, 32]
-  master_degree: 2
+  # The energy has a cusp where the two ends' pooled tensors cancel: those of degree 2 in an even chain, 3 in an odd one.
+  master_degree: 3
+  # An odd chain is lowest when twisted, and an even one when flat. The shells tell them apart at any length.
+  centroid_shells: 8
 train:
-  epochs: 200
+  epochs: 400
   batch_size: 10
-  learning_rate: 0.1
+  learning_rate: 0.07
   energy_weight: 5
+  outlier_factor: 3  # a few labels beside the cusp belong to another electronic state

@@ -17,10 +17,10 @@ GAIN = 0.1 / CHANNELS**0.5  # e, and e Å
 
 @dataclass(frozen=True)
 class BondFormula:
-    """A row is a pair from atom i to atom j. Each atom has the features a, b, c and d, and channels are summed.
+    """A row is a pair from atom i to atom j. Each atom has the features a, b, d and e, and channels are summed.
 
         t_ij = R(r) (a_i b_j - a_j b_i)       the charge that i gains and j loses
-        u_i  = R'(r) c_i d_j r_ij / r         what j adds to the dipole of i
+        u_i  = R'(r) d_i e_j r_ij / r         what j adds to the dipole of i
 
     With x = r / cutoff, each radial function is (1 - x)³ Σ_n w_n T_n(2 x - 1), in Chebyshev's polynomials.
     """

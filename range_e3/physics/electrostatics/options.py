@@ -23,9 +23,8 @@ class ElectrostaticOptions(Options):
     """Let each atom gain a dipole in the field of the others, by a learned polarisability."""
     permittivity: Annotated[float, Within(1, 100)] = 1.0
     """ε∞, by which the electrons of a condensed phase screen Coulomb's law: 1.78 for water. Born charges need it."""
-    charge_transfer: bool | None = None
-    """Let charge move anywhere within a fragment, and not only between neighbours (default: unless the training data
-    has wires, slabs or bulk)."""
+    charge_transfer: bool = True
+    """Let charge move anywhere within a fragment. Without, it passes between neighbours only, as in an insulator."""
     separate_ions: bool | None = None
     """Let distant fragments keep whole charges, where otherwise each is neutral (default: if the training data has
     gaps wider than the cutoff)."""
@@ -35,12 +34,8 @@ class ElectrostaticOptions(Options):
     def fitted(self, cutoff: float, domain: Domain | None) -> Self:
         """With the open options that follow from the `domain` of the training data, and the model's `cutoff` (Å)."""
         if domain is None:
-            return self.with_defaults(charge_transfer=True, separate_ions=False, charge_reach=USUAL_REACH * cutoff)
-        return self.with_defaults(
-            charge_transfer=not any(kind.endless for kind in domain.kinds),
-            separate_ions=domain.largest_gap > 0,
-            charge_reach=domain.reach(cutoff),
-        )
+            return self.with_defaults(separate_ions=False, charge_reach=USUAL_REACH * cutoff)
+        return self.with_defaults(separate_ions=domain.largest_gap > 0, charge_reach=domain.reach(cutoff))
 
     def check_reach(self, cutoff: float) -> None:
         """Fragments must not part too abruptly for MD."""

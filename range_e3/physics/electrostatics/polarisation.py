@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from data_lmdb import Batch
-from range_e3.lattice import Lattice
+from range_e3.lattice import Lattice, open_across_vacuum
 from range_e3.physics.electrostatics.term import Polarised
 
 CHEAP_LABELS = ("charges", "dipole")
@@ -27,6 +27,7 @@ class Polarisation:
         fragments = batch.pairs.fragments
         self.polarised = polarised
         self.batch = batch
+        self.joining = fragments.joining  # Å
         self.transfers_charge = transfers_charge
         self.is_endless = batch.sizes.new_zeros(len(batch), dtype=torch.bool)  # [structures]
         self.has_endless = fragments.endless is not None
@@ -68,15 +69,15 @@ class Polarisation:
         batch, carried = self.batch, self.polarised.carried
         levers = self.positions.detach()
         if self.has_endless:
-            projector = Lattice(batch).open_projector().detach()[batch.structure]
-            across = (levers[:, None] @ projector)[:, 0]
+            opened = open_across_vacuum(batch, self.joining)
+            across = (opened.positions[:, None] @ Lattice(opened).open_projector()[batch.structure])[:, 0]
             levers = torch.where(self.is_endless[batch.structure, None], across, levers)
 
         moments = (carried * levers + self._local_moments()).sum(0)
         slopes = torch.stack([self._slope(component, create_graph) for component in moments], dim=1)
         born = slopes + carried[:, :, None] * torch.eye(3, device=carried.device)
         if self.has_endless and self.transfers_charge:
-            born = born + self._transfer_along_the_cell(create_graph)
+            born = born + self._transfer_along_the_cell(opened, create_graph)
         return born
 
     def _local_moments(self) -> Tensor:  # [atoms, 3] e Å, float64
@@ -84,16 +85,16 @@ class Polarisation:
         of_pairs = -self.polarised.passed * edges.vectors
         return self.polarised.dipoles.index_add(0, edges.first, of_pairs).double()
 
-    def _transfer_along_the_cell(self, create_graph: bool) -> Tensor:  # [atoms, 3, 3]
+    def _transfer_along_the_cell(self, opened: Batch, create_graph: bool) -> Tensor:  # [atoms, 3, 3]
         """Σ_n a_n ⊗ Σ_j sin 2π(s_jn - s_in) ∂c_j/∂r_i / 2π, with the cell vectors a_n and the fractions s along them.
 
-        It is exact as far as charge moves over less than a cell. Its mean is taken off, since no charge flows when all
-        atoms move together.
+        n counts the directions in which the `opened` batch is periodic. The sum is exact as far as charge moves over
+        less than a cell. Its mean is taken off, since no charge flows when all atoms move together.
         """
         batch, carried = self.batch, self.polarised.carried[:, 0]
-        lattice = Lattice(batch)
-        vectors = (lattice.vectors.detach() * self.is_endless[:, None, None])[batch.structure]  # [atoms, n, 3]
-        angles = 2 * pi * (lattice.dual[batch.structure] @ batch.positions[:, :, None]).detach()  # [atoms, n, 1]
+        lattice = Lattice(opened)
+        vectors = (lattice.vectors * self.is_endless[:, None, None])[batch.structure]  # [atoms, n, 3]
+        angles = 2 * pi * (lattice.dual[batch.structure] @ opened.positions[:, :, None])  # [atoms, n, 1]
         transfer = carried.new_zeros(len(carried), 3, 3)
         for axis in range(3):
             sine, cosine = angles[:, axis].sin(), angles[:, axis].cos()

@@ -36,7 +36,7 @@ class Polarised(NamedTuple):
 
 
 class Electrostatics(nn.Module):
-    """E = (k / 2ε∞) Σ_i [q_i φ(r_i) + u_i · ∇φ(r_i) - α_i |∇φ(r_i)|²], where φ is the potential of the other atoms.
+    """E = (k / 2ε∞) Σ_i [q_i φ(r_i) + u_i · ∇φ(r_i) - α_i |∇φ(r_i)|² / ε∞], with the potential φ of the others.
 
     Args:
         options: With no open one.
