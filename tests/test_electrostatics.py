@@ -16,6 +16,7 @@ from tiny_runs import SMALL, write_labelled
 
 import range_e3
 from data_lmdb import InputError, open_data
+from data_lmdb.readers.born_order import with_dipole_index_first
 from range_e3.physics.coulomb import COULOMB_CONSTANT
 from range_e3.physics.electrostatics import ELECTRIC_LABELS
 from range_e3.physics.electrostatics.electronegativity import PAULING, first_charge
@@ -80,7 +81,8 @@ def test_distant_molecules_have_the_energy_of_their_dipoles(charged, permittivit
 
 def test_an_ion_pulls_on_an_atom_as_on_a_polarisable_sphere():
     """A new model's weights are set so that hydrogen is a proton, and carbon is neutral with α = 1 Å³."""
-    model = range_e3.build_model([1, 6], "float64", backbone="schnet", electrostatics=True, separate_ions=True)
+    options = {"backbone": "schnet", "long_range": "none", "electrostatics": True, "charge_reach": 30}
+    model = range_e3.build_model([1, 6], "float64", **options)
     torch.nn.init.zeros_(model.electrostatics.readout.weight)
     pair = with_charge(Atoms("HC", [[0, 0, 0], [20, 0, 0]]), 1)
     model.electrostatics.first_charges = [0.5, -0.5]  # the total charge adds a half to each
@@ -90,14 +92,24 @@ def test_an_ion_pulls_on_an_atom_as_on_a_polarisable_sphere():
     assert found["dipole"][0, 0] == pytest.approx(1 / 20**2)
 
 
-@pytest.mark.parametrize(("separate_ions", "charge"), [(True, 1), (False, 0)])
-def test_ions_keep_whole_charges_past_the_reach_only_where_training_had_gaps(separate_ions, charge):
-    options = {"backbone": "schnet", "electrostatics": True, "induction": False, "separate_ions": separate_ions}
-    model = range_e3.build_model([11, 17], "float64", **options)
-    model.electrostatics.first_charges = [0.8, -0.9]
+@pytest.mark.parametrize(("charge_reach", "charge"), [("inf", 1), (200, 1), (99, 0), (None, 0)])
+def test_ions_keep_their_charges_within_the_reach_only(charge_reach, charge):
+    options = {"backbone": "schnet", "electrostatics": True, "induction": False, "long_range": "none"}
+    model = range_e3.build_model([11, 17], "float64", charge_transfer=False, charge_reach=charge_reach, **options)
+    model.electrostatics.first_charges = [1, -1]
     found = outputs_of(model, Atoms("NaCl", [[0, 0, 0], [100, 0, 0]]))
     assert found["charges"].tolist() == pytest.approx([charge, -charge], abs=1e-12)
     assert found["forces"][0, 0] == pytest.approx(charge * COULOMB_CONSTANT / 100**2)
+
+
+@pytest.mark.parametrize("charge_reach", [None, 30, "inf"])
+def test_the_dipole_of_two_molecules_in_a_box_ignores_wrapping_whatever_the_reach(charged, charge_reach):
+    model, (left, right) = charged(long_range="none", charge_reach=charge_reach, induction=False), apart(4)
+    boxed = Atoms(left + right, cell=[16] * 3, pbc=True)
+    boxed.wrap()
+    found, expected = outputs_of(model, boxed), outputs_of(model, left + right)
+    for name in ELECTRIC_LABELS:
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-9)
 
 
 def test_a_molecule_across_the_faces_of_a_box_has_its_own_dipole_and_born_charges(charged):
@@ -164,7 +176,7 @@ def test_a_batch_that_was_made_ready_for_one_model_serves_another(charged):
     assert narrow(batch).energy.item() == predict(narrow, STRUCTURES["crystal"]).energy.item()
 
 
-def test_the_calculator_gives_charges_dipoles_and_born_charges_as_the_atoms_move(charged, build):
+def test_the_calculator_gives_charges_dipoles_and_born_charges_as_the_atoms_move(charged, build, tmp_path):
     model, atoms = charged(dtype="float32"), STRUCTURES["molecule"].copy()
     atoms.calc = range_e3.Calculator(model)
     for seed in range(2):
@@ -175,6 +187,8 @@ def test_the_calculator_gives_charges_dipoles_and_born_charges_as_the_atoms_move
         np.testing.assert_allclose(atoms.get_dipole_moment(), expected["dipole"][0], atol=1e-4)
         born_charges = atoms.calc.get_property("born_effective_charges", atoms)
         np.testing.assert_allclose(born_charges, expected["born_charges"], atol=1e-4)
+    ase.io.write(tmp_path / "charged.xyz", atoms)
+    np.testing.assert_allclose(ase.io.read(tmp_path / "charged.xyz").get_charges(), expected["charges"], atol=1e-4)
 
     crystal = STRUCTURES["crystal"]
     assert atoms.calc.get_property("born_effective_charges", crystal).shape == (4, 3, 3)
@@ -238,6 +252,19 @@ def test_born_charges_are_read_in_either_order(charged, tmp_path):
         np.testing.assert_allclose(open_data(tmp_path / "ethanol.xyz")[0].born_charges, expected, atol=1e-7)
 
 
+def test_born_charges_whose_order_does_not_show_stay_as_they_are(charged):
+    atoms = molecule("C2H4")
+    exact = outputs_of(charged(), atoms)["born_charges"]
+    for noise in np.random.default_rng(0).normal(scale=1e-4, size=(200, *exact.shape)):
+        np.testing.assert_array_equal(with_dipole_index_first(exact + noise, atoms.positions), exact + noise)
+
+
+def test_a_run_keeps_the_weights_of_labels_that_it_began_with(train, tmp_path):
+    assert train("--train.dipole_weight", 1, "--train.epochs", 1)[0] == 0
+    assert train("--train.epochs", 2)[0] == 0
+    assert "dipole_weight: 1" in (tmp_path / "run/config.yaml").read_text()
+
+
 def test_a_trained_model_takes_charges_and_then_masters_or_gaps_without_a_jump(train, trained, data, tmp_path):
     atoms, unchanged = rattled(molecule("H2O")), ["--train.learning_rate", 1e-12, "--train.epochs", 1]
     assert train("--train.warm_start", trained, *CHARGES, *unchanged)[0] == 0
@@ -249,12 +276,12 @@ def test_a_trained_model_takes_charges_and_then_masters_or_gaps_without_a_jump(t
     gaps = write_labelled(tmp_path / "dimers.xyz", dimers)
     assert train("--train.warm_start", tmp_path / "run", *unchanged, source=gaps, out="gaps")[0] == 0
     wider = range_e3.load(tmp_path / "gaps")
-    assert wider.config.separate_ions and wider.grouping["reach"] > 14
+    assert wider.config.charge_reach == wider.config.reach > 14
     np.testing.assert_allclose(outputs_of(wider, atoms)["charges"], outputs_of(after, atoms)["charges"], atol=1e-6)
 
 
 def test_masters_join_a_model_with_charges_as_the_identity(charged):
-    local, atoms = charged(long_range="none"), STRUCTURES["linked"]
+    local, atoms = charged(long_range="none", charge_reach=12), STRUCTURES["linked"]
     found, expected = outputs_of(range_e3.attach_masters(local), atoms), outputs_of(local, atoms)
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], atol=1e-10)
@@ -265,9 +292,13 @@ def test_options_of_the_term_are_checked(build):
         build(electrostatics=True, charge_reach=3)
     with pytest.warns(UserWarning, match="makes no use of smearing"):
         build(smearing=2)
-    with pytest.warns(UserWarning, match="makes no use of charge_reach"):
-        build(electrostatics=True, charge_reach=9)
-    assert build(electrostatics=True, charge_reach=9, long_range="none").grouping["reach"] == 9
+    with pytest.raises(InputError, match="charge_reach is 9, and reach 7"):
+        build(electrostatics=True, charge_reach=9, reach=7)
+    for options in ({"charge_reach": 9}, {"reach": 9}, {"charge_reach": 9, "reach": "inf"}):
+        model = build(electrostatics=True, **options)
+        assert model.grouping["reach"] == model.config.charge_reach == 9
+    with pytest.raises(InputError, match="electric is .'bec'."):
+        model.predict(batch_of(STRUCTURES["molecule"]), electric=["bec"])
 
 
 def test_an_atom_alone_keeps_its_given_energy_as_an_ion_too(charged):

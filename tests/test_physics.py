@@ -36,7 +36,7 @@ BLOCKS = {
     "ewald": {"long_range": "ewald", "ewald_orders": (2, 1, 1), "ewald_residuals": 1},
     "p3m": {"long_range": "p3m", "mesh": (4, 3, 2), "mesh_cutoff": 3.5},
     "charges": {"long_range": "none", "electrostatics": True, "induction": False},
-    "induced": {"master_degree": 1, "electrostatics": True, "separate_ions": True},
+    "induced": {"master_degree": 1, "electrostatics": True},
     "screened": {"electrostatics": True, "permittivity": 1.8, "smearing": 0.9, "atomic_dipoles": False},
 }
 # Each network meets no block, invariant masters, equivariant masters and both rivals.

@@ -3,15 +3,17 @@
 import numpy as np
 
 CLEARLY = 0.2  # the right order misses the rule by less than this share of what the wrong one does
+NOISE = 0.05  # e Å; both orders keep the rule to this in a molecule with a centre of inversion
 
 
 def with_dipole_index_first(
     born_charges: np.ndarray,  # [atoms, 3, 3]
-    positions: np.ndarray,  # [atoms, 3] of a molecule, in any unit
+    positions: np.ndarray,  # [atoms, 3] of a molecule, Å
 ) -> np.ndarray:  # [atoms, α, β]
     """They stay as they are, unless the other order clearly fits better."""
     swapped = np.ascontiguousarray(born_charges.mT)
-    is_swapped = _miss(swapped, positions) < CLEARLY * _miss(born_charges, positions)
+    miss = _miss(born_charges, positions)
+    is_swapped = miss > NOISE and _miss(swapped, positions) < CLEARLY * miss
     return swapped if is_swapped else born_charges
 
 

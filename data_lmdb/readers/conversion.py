@@ -47,8 +47,8 @@ def convert(
             # A label that nobody asked for must not make the file unreadable. Its keys are listed as dropped.
             if LABELS[name].essential or options.key_of(name) or name in (options.label_units or {}):
                 raise
-    if "born_charges" in labels and not raw.pbc.any():
-        labels["born_charges"] = with_dipole_index_first(labels["born_charges"], raw.positions)
+    if "born_charges" in labels and (options.ignore_cell or not raw.pbc.any()):
+        labels["born_charges"] = with_dipole_index_first(labels["born_charges"], raw.positions * units.length)
 
     charge, spin = charge_and_spin(raw.info, raw.arrays.get("initial_charges"))
     metadata = _metadata(raw, options)

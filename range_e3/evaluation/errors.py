@@ -29,9 +29,10 @@ def has_label(name: str, outputs: Outputs, batch: Batch) -> Tensor:  # [structur
 
     A dipole cannot be if the model gives NaN, as for bulk. Nor can an ion's, which depends on the file's origin.
     """
-    if name != "dipole" or name not in outputs:
+    if name != "dipole":
         return batch.has[name]
-    return batch.has[name] & (batch.charge == 0) & ~outputs[name].isnan().any(1)
+    of_neutral = batch.has[name] & (batch.charge == 0)
+    return of_neutral & ~outputs[name].isnan().any(1) if name in outputs else of_neutral
 
 
 def residual(name: str, outputs: Outputs, batch: Batch, labelled: Tensor) -> Tensor:  # in the label's shape

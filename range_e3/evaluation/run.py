@@ -30,7 +30,7 @@ from range_e3.evaluation.parity import ParityPlot
 from range_e3.model.calibration import NO_ENERGY_ZERO
 from range_e3.model.force_field import ForceField, Outputs
 from range_e3.model.reading import read_for
-from range_e3.physics.electrostatics import CHEAP_LABELS, ELECTRIC_LABELS
+from range_e3.physics.electrostatics import electric_labels
 from range_e3.runs.files import write_json
 from range_e3.runs.ranks import ALONE, Ranks
 
@@ -77,7 +77,7 @@ def predictions(
     with closing(load_on_host_and_device(data, mine, cutoff, workers, model.device, grouping)) as batches:
         shown = tqdm(mine, desc="Evaluating", unit=" batches", leave=False, disable=hidden, delay=2)
         for indices, (batch, on_device) in ranks.interruptible(zip(shown, batches, strict=True)):
-            electric = ELECTRIC_LABELS if "born_charges" in batch.labelled else CHEAP_LABELS
+            electric = electric_labels(with_born_charges="born_charges" in batch.labelled)
             outputs = model.predict(on_device, wants_stress(batch), electric)
             yield Predicted(indices, batch, {name: value.detach().cpu() for name, value in outputs.items()})
 

@@ -20,7 +20,7 @@ from range_e3.inference.staging import Staging
 from range_e3.model.calibration import NO_ENERGY_ZERO
 from range_e3.model.force_field import ForceField, Prediction
 from range_e3.model.model_file import load
-from range_e3.physics.electrostatics import CHEAP_LABELS, ELECTRIC_LABELS
+from range_e3.physics.electrostatics import electric_labels
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +68,11 @@ class Calculator(calculator.Calculator):
         """The frozen copy. Another model needs another calculator."""
         return self._predictor.model
 
+    def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
+        value = super().get_property(name, atoms, allow_calculation)
+        self.results.pop("born_effective_charges", None)  # ASE fails to write an xyz file from results that hold them
+        return value
+
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         if self.atoms is not None and _moved(self.atoms, atoms, tol):
             return ["positions"]  # ASE's comparison takes a tenth of a small molecule's forces
@@ -104,7 +109,7 @@ class Calculator(calculator.Calculator):
 
     def _with_electric_properties(self, batch: Batch, stress: bool, properties: Sequence[str]) -> dict[str, Any]:
         """Charges and the dipole come with any of them. Born charges cost more, and come only when asked for."""
-        wanted = ELECTRIC_LABELS if "born_effective_charges" in properties else CHEAP_LABELS
+        wanted = electric_labels(with_born_charges="born_effective_charges" in properties)
         outputs = self.model.predict(batch, stress, wanted)
         results = _as_results(Prediction(outputs["energy"], outputs["forces"], outputs.get("stress")))
         results |= {

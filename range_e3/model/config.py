@@ -18,7 +18,9 @@ from typing import Annotated, Any, Literal, cast
 from backbones import BACKBONES, Options, Within
 from backbones.options import EnvelopePower
 from data_lmdb import InputError, Structure
+from data_lmdb.neighbours.fragments import USUAL_REACH
 from range_e3.long_range import BLOCKS, BlockOptions, TrainingData
+from range_e3.long_range.domain import Domain
 from range_e3.model.calibration import Calibration
 from range_e3.options import (
     UnusedOptionWarning,
@@ -73,13 +75,13 @@ class ModelConfig:
         self.general = pick_options(GeneralOptions, self.given)
         self.electrostatic_options = pick_options(ElectrostaticOptions, self.given)
         with as_input_errors():
-            self.electrostatic_options.check_reach(self.general.cutoff)
             block = cast(BlockOptions, pick_options(BLOCKS.options_of(self.general.long_range), self.given))
             # One name is one option, also where a backbone and a block both have it.
             block_values = without_none(vars(block))
             self.backbone_options = _backbone_options(self.general.backbone, block_values | self.given)
             layers = vars(self.backbone_options)["layers"]
             self.block_options = block.completed(self.general.cutoff, layers)
+            self.electrostatic_options.check_reach(self.general.cutoff, vars(self.block_options).get("reach"))
         self._parts = (self.general, self.backbone_options, self.block_options, self.electrostatic_options)
         self._values = {name: value for part in self._parts for name, value in vars(part).items()}
         if not self.given.keys() <= self._values.keys():
@@ -103,8 +105,6 @@ class ModelConfig:
     def effective(self) -> dict[str, Any]:
         """The resolved options that have an effect. Two configs with the same give the same model."""
         idle = {name for part in self._parts for name in part.idle()}
-        if self._values.get("reach", inf) != inf:  # the block's fragments serve the charges too
-            idle.add("charge_reach")
         return {name: value for name, value in self._values.items() if name not in idle}
 
     def stated(self) -> dict[str, Any]:
@@ -141,12 +141,17 @@ class ModelConfig:
         with as_input_errors():
             block = self.block_options.fitted(self.general.cutoff, data)
         proposed = inputs | vars(block)
-        if self.electrostatic_options.electrostatics:
-            proposed |= vars(self.electrostatic_options.fitted(self.general.cutoff, calibration.domain))
-            if proposed.get("reach", inf) != inf:
-                del proposed["charge_reach"]
+        if self.electrostatics:
+            proposed |= self._shared_reach(proposed.get("reach") or inf, calibration.domain)
         still_open = {name: value for name, value in proposed.items() if self._values[name] is None}
         return ModelConfig(self.given | still_open)
+
+    def _shared_reach(self, of_the_block: float, domain: Domain | None) -> dict[str, float]:
+        """Charges and masters have the same fragments, so an open reach of either follows a finite one of the other."""
+        if self.charge_reach not in (None, inf):
+            return {"reach": self.charge_reach} if of_the_block < inf else {}
+        usual = USUAL_REACH * self.cutoff if domain is None else domain.reach(self.cutoff)
+        return {"charge_reach": of_the_block if of_the_block < inf else usual}
 
     @classmethod
     def from_resolved(cls, options: Mapping[str, Any]) -> "ModelConfig":

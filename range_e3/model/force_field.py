@@ -118,7 +118,8 @@ class ForceField(nn.Module):
             energy, state, polarised = self._run(moved)
             further = _checked_outputs(self.long_range.outputs(state), batch)
             if polarised is not None and electric:
-                polarisation = Polarisation(polarised, replace(batch, positions=positions), self.config.charge_transfer)
+                unstrained = replace(batch, positions=positions)
+                polarisation = Polarisation(polarised, unstrained, self.config.cutoff, self.config.charge_transfer)
                 further |= polarisation.outputs(electric, create_graph=self.training)
             minus_one = constant([-1.0], energy).expand_as(energy)
             downhill = torch.autograd.grad(  # -∂E/∂r, and -∂E/∂ε

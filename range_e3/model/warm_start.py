@@ -12,7 +12,7 @@ from range_e3.model.config import ModelConfig
 from range_e3.model.force_field import ForceField
 from range_e3.options import plain, without_none
 
-FREE_OF_WEIGHTS = ("charge_reach", "separate_ions")  # options of electrostatics that new data may change
+REACHES = ("reach", "charge_reach")  # of the masters and of the charges
 
 
 def attach_masters(local: ForceField, seed: int = 0, fused: bool = True, **options: Any) -> ForceField:
@@ -28,7 +28,7 @@ def attach_masters(local: ForceField, seed: int = 0, fused: bool = True, **optio
         raise InputError("This model has a long-range block already. Masters can be attached to a local model only.")
     config = ModelConfig(with_inherited_options(local, options))
     config.warn_of_unused()
-    config = ModelConfig(config.given | _electrostatic_options(local, config, local.calibration.domain))
+    config = ModelConfig(config.given | _reaches(local, config, local.calibration.domain))
     return _rebuilt(local, config, seed, fused)
 
 
@@ -40,8 +40,7 @@ def with_inherited_options(trained: ForceField, given: Mapping[str, Any]) -> dic
         del fixed["long_range"]
     if trained.long_range.reach < inf and plain(given.get("reach")) != "inf":
         fixed.pop("reach", None)  # no weight depends on a finite reach
-    for name in FREE_OF_WEIGHTS if trained.config.electrostatics else ["electrostatics"]:
-        fixed.pop(name, None)
+    del fixed["charge_reach" if trained.config.electrostatics else "electrostatics"]
     for name in sorted(fixed.keys() & given.keys()):
         if plain(given[name]) != plain(fixed[name]):
             raise InputError(f"{name} is {given[name]}, but the trained model has {fixed[name]}. Leave it out.")
@@ -55,20 +54,15 @@ def continue_from(
 
     `config` has the inherited options. `domain` joins that of the earlier and of the new data.
     """
-    reach = _new_reach(trained, config, domain)
-    electrostatic = _electrostatic_options(trained, config, domain)
+    options = config.given if trained.is_local else trained.config.given | vars(config.electrostatic_options)
+    config = ModelConfig(options | _reaches(trained, config, domain))
     may_know_solids = trained.is_local and trained.calibration.domain is None
     if may_know_solids and config.resolved().get("encoding", True) is None:
         config = ModelConfig(config.given, encoding=False)  # with it, masters refuse a molecule on a surface
     # Without a record of its earlier data, a block that couples whole structures would refuse that data.
     if trained.calibration.domain is not None or trained.is_local or trained.long_range.reach < inf:
         trained.calibration = replace(trained.calibration, domain=domain)
-    if trained.is_local:
-        return _rebuilt(
-            trained, ModelConfig(config.given | electrostatic).fitted(trained.calibration, structures), seed
-        )
-    changes = without_none(electrostatic | {"reach": reach})
-    return _rebuilt(trained, ModelConfig(trained.config.given | changes), seed) if changes else trained
+    return _rebuilt(trained, config.fitted(trained.calibration, structures), seed)
 
 
 def _rebuilt(trained: ForceField, config: ModelConfig, seed: int, fused: bool = True) -> ForceField:
@@ -86,29 +80,16 @@ def _rebuilt(trained: ForceField, config: ModelConfig, seed: int, fused: bool = 
     return model.to(trained.device)
 
 
-def _electrostatic_options(trained: ForceField, config: ModelConfig, domain: Domain | None) -> dict[str, Any]:
-    """Those of `config`. Open ones keep the values of `trained`, unless the `domain` has wider gaps than it knew."""
-    if not config.electrostatics:
-        return {}
-    options = config.electrostatic_options
-    if trained.config.electrostatics:
-        earlier = trained.calibration.domain
-        reach = trained.grouping["reach"]
-        if domain is not None and domain.largest_gap > (earlier.largest_gap if earlier else 0):
-            options = options.with_defaults(separate_ions=True)
-            reach = max(reach, domain.reach(config.cutoff))
-        options = options.with_defaults(separate_ions=trained.config.separate_ions, charge_reach=reach)
-    return dict(vars(options.fitted(config.cutoff, domain)))
-
-
-def _new_reach(trained: ForceField, config: ModelConfig, domain: Domain) -> float | None:
-    """The one that is given, or a longer one if the new data has larger gaps. None keeps the reach."""
-    if trained.long_range.reach == inf or "reach" not in trained.config.resolved():
-        return None
-    if config.reach is not None:
-        return config.reach
+def _reaches(trained: ForceField, config: ModelConfig, domain: Domain | None) -> dict[str, float]:
+    """Those that `config` gives. Otherwise those of `trained`, or longer ones if the `domain` has wider gaps."""
     earlier = trained.calibration.domain
     earlier_gap = 0.0 if earlier is None else earlier.largest_gap
-    if domain.largest_gap <= earlier_gap:
-        return None
-    return max(trained.long_range.reach, domain.reach(config.cutoff))
+    needed = domain.reach(config.cutoff) if domain is not None and domain.largest_gap > earlier_gap else 0.0
+    own = trained.config.effective()
+    reaches = {name: max(own[name], needed) for name in REACHES if own.get(name) is not None}
+
+    given = {name: getattr(config, name) for name in REACHES if name in config.given.keys() & config.resolved().keys()}
+    finite = min(given.values(), default=inf)
+    if finite < inf:  # it takes the place of the other too
+        reaches = {name: reach if reach == inf else finite for name, reach in reaches.items()}
+    return reaches | given

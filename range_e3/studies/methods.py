@@ -5,7 +5,7 @@ from typing import Any
 from range_e3.long_range.masters.options import PAPER_BLOCK
 
 # A recipe may switch the size gate off for every method, where the atom count would give the answer away.
-_AS_PUBLISHED = {name: None for name in PAPER_BLOCK if name != "size_gate"}
+_AS_PUBLISHED = {name: None for name in [*PAPER_BLOCK, "centroid_shells"] if name != "size_gate"}
 _MASTERS = {"long_range": "range", "master_degree": 0}
 METHODS: dict[str, dict[str, Any]] = {
     "local": {"long_range": "none"},

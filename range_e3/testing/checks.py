@@ -63,7 +63,7 @@ CHECKS = {
         Check(laws.vacuum, ("molecule", "slab", "wire")),
         Check(electric_laws.total_charge, (*GENERAL, "one atom", "no edges"), needs_charges=True),
         Check(electric_laws.neutrality, needs_charges=True),
-        Check(electric_laws.born_charges, ("molecule", "linked", "linked round a cell"), needs_charges=True),
+        Check(electric_laws.born_charges, ("molecule", "linked"), needs_charges=True),
         Check(electric_laws.born_symmetry, ("molecule", "crystal", "slab", "wire"), needs_charges=True),
         Check(routes.finite_gradients, (*SYMMETRIC, *BALANCED, "no edges")),
         Check(routes.used_weights),

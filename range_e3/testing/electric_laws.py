@@ -1,11 +1,13 @@
 """What the charges, dipoles and Born charges of a model with electrostatics must obey."""
 
+from math import inf
+
 import numpy as np
 from ase import Atoms
 
 from range_e3.physics.electrostatics import ELECTRIC_LABELS
 from range_e3.testing.comparisons import EXACT, assert_close, assert_vanishes
-from range_e3.testing.laws import DIFFERENCE_ERROR, STEP
+from range_e3.testing.laws import DIFFERENCE_ERROR, FAR, STEP
 from range_e3.testing.structures import ROTATION, STRUCTURES, apart, displaced, transformed
 from range_e3.testing.subject import Subject, batch_of
 
@@ -22,12 +24,11 @@ def total_charge(subject: Subject, name: str) -> None:
 
 
 def neutrality(subject: Subject) -> None:
-    """A neutral molecule stays so beside another that is out of reach. An ion, if there may be ions, is a whole one."""
-    left, right = apart(subject.model.grouping["reach"] + 1e-6)
+    """A neutral molecule stays so beside another that is out of reach."""
+    reach = subject.model.config.charge_reach
+    left, right = apart(FAR if reach == inf else reach + 1e-6)
     charges = _electric_outputs(subject, left + right)["charges"]
-    of_left = charges[: len(left)].sum()
-    allowed = np.round(of_left) if subject.model.config.separate_ions else 0
-    assert_vanishes(of_left - allowed, what="charge of a molecule beside another")
+    assert_vanishes(charges[: len(left)].sum(), what="charge of a molecule beside another")
 
 
 def born_charges(subject: Subject, name: str) -> None:

@@ -13,7 +13,7 @@ from backbones import Options, Within
 from data_lmdb import LABELS, Batch, Label
 from range_e3.model.force_field import ForceField, Outputs
 from range_e3.options import as_input_errors, options_in, pick_options, without_none
-from range_e3.physics.electrostatics import CHEAP_LABELS, ELECTRIC_LABELS
+from range_e3.physics.electrostatics import electric_labels
 from range_e3.training.terms import LOSS_TERMS, BlockPenalty, Form, LabelError, LossTerm
 
 Weight = Annotated[float, Within(0, inf)]
@@ -105,9 +105,8 @@ class Loss:
         return any(term.wants_stress(batch) for term in self.terms)
 
     def electric_outputs(self, batch: Batch) -> tuple[str, ...]:
-        """Those that the terms may read. Born charges triple the cost of a step, so a term must ask for them."""
-        wants_born_charges = any(term.wants_born_charges(batch) for term in self.terms)
-        return ELECTRIC_LABELS if wants_born_charges else CHEAP_LABELS
+        """Those that the terms may read."""
+        return electric_labels(with_born_charges=any(term.wants_born_charges(batch) for term in self.terms))
 
     def counts(self, batch: Batch) -> Tensor:  # [terms]
         """Each term's `count`."""

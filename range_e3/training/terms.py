@@ -9,7 +9,7 @@ from torch.nn.functional import smooth_l1_loss
 
 from backbones import Registry
 from data_lmdb import LABELS, Batch
-from range_e3.evaluation.errors import by_structure, count_values, intensive_residual, on_rows
+from range_e3.evaluation.errors import by_structure, count_values, has_label, intensive_residual, on_rows
 from range_e3.model.force_field import ForceField, Outputs
 
 Form = Literal["squared", "absolute", "huber"]
@@ -70,7 +70,7 @@ class LabelError(LossTerm):
         return self._of_rows(outputs, batch, limit).sum() if self._applies_to(outputs, batch) else 0.0
 
     def count(self, batch: Batch) -> Tensor | int:
-        return count_values(self.label, batch, batch.has[self.label]) if self.label in batch.labelled else 0
+        return count_values(self.label, batch, has_label(self.label, {}, batch)) if self.label in batch.labelled else 0
 
     def wants_stress(self, batch: Batch) -> bool:
         return self.label == "stress" and "stress" in batch.labelled

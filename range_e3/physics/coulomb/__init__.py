@@ -4,7 +4,7 @@ Two unit charges at a distance r have the energy g(r) = erf(r / √2σ) / r, tim
 each atom the potential of all others. docs/electrostatics.md has the equations.
 """
 
-from range_e3.physics.coulomb.plan import Plan, plan_sums
+from range_e3.physics.coulomb.plan import CoulombPlan, plan_sums
 from range_e3.physics.coulomb.summation import COULOMB_CONSTANT, CoulombSum
 
-__all__ = ["COULOMB_CONSTANT", "CoulombSum", "Plan", "plan_sums"]
+__all__ = ["COULOMB_CONSTANT", "CoulombSum", "CoulombPlan", "plan_sums"]

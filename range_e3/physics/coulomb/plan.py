@@ -53,7 +53,7 @@ class Group(NamedTuple):
     mesh: Mesh | None
 
 
-class Plan(NamedTuple):
+class CoulombPlan(NamedTuple):
     """For Gaussians of this `width` σ (Å), to the precision of this `dtype`. It holds no tensor."""
 
     width: float
@@ -70,7 +70,7 @@ class _Extent(NamedTuple):
     height: float  # between two lattice planes, or the period of a wire
 
 
-def plan_sums(batch: Batch, width: float, dtype: torch.dtype) -> Plan:
+def plan_sums(batch: Batch, width: float, dtype: torch.dtype) -> CoulombPlan:
     """The cheapest way for each structure of `batch`. One that is too large for any is refused."""
     alike: dict[tuple, dict[int, Geometry]] = defaultdict(dict)
     for index, geometry in enumerate(batch.geometries()):
@@ -86,7 +86,7 @@ def plan_sums(batch: Batch, width: float, dtype: torch.dtype) -> Plan:
         if axes or atoms > ALWAYS_BY_PAIRS:
             by_pairs, mesh = _cheapest(_extent(list(members.values()), axes, atoms), width, dtype)
         groups.append(Group(tuple(members), atoms, axes, by_pairs, mesh))
-    return Plan(width, dtype, tuple(groups))
+    return CoulombPlan(width, dtype, tuple(groups))
 
 
 def _extent(geometries: list[Geometry], axes: tuple[int, ...], atoms: int) -> _Extent:

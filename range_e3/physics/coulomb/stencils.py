@@ -14,13 +14,17 @@ from torch import Tensor
 from range_e3.constants import constant
 
 SPLINE_ORDER = 6  # points that an atom touches along each axis; the weights have four continuous derivatives
-# Axis by axis, a weight is taken as its value (0) or its slope (1). A charge is (0, 0, 0), and a dipole's components
-# are (1, 0, 0), (0, 1, 0) and (0, 0, 1). These are their places in a table of [2, 2, 2].
-MULTIPOLE_PLACES = (0, 4, 2, 1)
+# Along each axis a weight is taken as its value (0) or its slope (1), which makes a table of [2, 2, 2]. A charge has
+# three values, and a dipole's component one slope. These are their places in the flattened table.
+MULTIPOLE_PLACES = (0b000, 0b100, 0b010, 0b001)
 
 
 class Stencil(ABC):
-    """The weights of atoms at these `fractions` [structures, atoms, 3] of a mesh with this `shape`."""
+    """The weights of atoms at these `fractions` [structures, atoms, 3] of a mesh with this `shape`.
+
+    In the sums, s is a structure and n an atom, x and y are points, and a, b and c choose the value or the slope along
+    the first, second and third axis.
+    """
 
     x: Tensor  # [structures, atoms, 2, points] X and dX / ds_1, on the points that the atom touches along that axis
     y: Tensor

@@ -10,7 +10,7 @@ from data_lmdb import Batch
 from range_e3.physics.coulomb.box import Box, periodic_vectors
 from range_e3.physics.coulomb.mesh import mesh_sum
 from range_e3.physics.coulomb.pairs import LANES, PairSum
-from range_e3.physics.coulomb.plan import Group, Plan
+from range_e3.physics.coulomb.plan import CoulombPlan, Group
 
 COULOMB_CONSTANT = 14.399645  # e² / 4πε0, eV Å
 
@@ -29,7 +29,7 @@ class CoulombSum(nn.Module):
         self,
         multipoles: Tensor,  # [atoms, 4] the charge q in e, and the dipole u in e Å
         batch: Batch,
-        plan: Plan,
+        plan: CoulombPlan,
     ) -> Tensor:  # [atoms, 4] the potentials: φ in e / Å, and ∇φ in e / Å²
         potentials = torch.zeros_like(multipoles)
         for group in plan.groups:

@@ -2,42 +2,24 @@
 
 from torch import Tensor
 
-from data_lmdb import Batch
+from data_lmdb import Batch, Fragments
 from range_e3.long_range.masters.sharing import Sharing
-
-PLATEAU = 0.35  # e; a fragment that is this near to a whole charge gets exactly that
 
 
 def conserved(
-    proposed: Tensor,  # [atoms, 1] q̃, float64
-    affinity: Tensor,  # [atoms, 1] positive; how much of an excess charge an atom takes
+    proposed: Tensor,  # [atoms, 1] c̃, float64
+    affinity: Tensor,  # [atoms, 1] positive; how much of the total charge an atom takes
     batch: Batch,
-    separate_ions: bool,
+    fragments: Fragments | None,  # None takes each structure as one
 ) -> Tensor:  # [atoms, 1] e
-    """q_i = q̃_i - Σ_B Γ_AB (Σ_(j in B) q̃_j - Q_B), for an atom i of fragment A, and then its share of what is missing.
+    """c_i = c̃_i - Σ_B Γ_AB Σ_(j in B) c̃_j + p_i Q, for an atom i of fragment A, where p is its share of the affinity.
 
-    Q_B is zero, or with `separate_ions` the nearest whole charge. Γ is that of the masters: 1 / n for a fragment of n
-    atoms that is alone, and that of the joint fragment for two that are about to merge.
+    Γ is that of the masters: 1 / n for a fragment of n atoms that is alone, and that of the joint fragment for two that
+    are about to merge.
     """
-    assert batch.pairs is not None
-    structures, fragments = Sharing(batch, None), Sharing(batch, batch.pairs.fragments)
-    share = affinity / structures.to_atoms(structures.sum(affinity))
+    in_fragments = Sharing(batch, fragments)
+    neutral = proposed - in_fragments.spread(in_fragments.sum(proposed))
 
-    def with_the_total(charges: Tensor) -> Tensor:
-        missing = batch.charge[:, None] - structures.sum(charges)
-        return charges + share * structures.to_atoms(missing)
-
-    if not separate_ions:
-        return with_the_total(proposed - fragments.spread(fragments.sum(proposed)))
-
-    # Training sees only the corrected charges of a joined structure, so those are what tells an ion.
-    joined = proposed - structures.spread(structures.sum(proposed)) + share * structures.to_atoms(batch.charge[:, None])
-    sums = fragments.sum(joined)
-    return with_the_total(joined - fragments.spread(sums - _smoothly_rounded(sums)))
-
-
-def _smoothly_rounded(charges: Tensor) -> Tensor:
-    """Flat near each whole number, and with two continuous derivatives between."""
-    below = charges.detach().floor()
-    t = ((charges - below - PLATEAU) / (1 - 2 * PLATEAU)).clamp(0, 1)
-    return below + t**3 * (10 + t * (6 * t - 15))
+    in_structures = Sharing(batch, None)
+    charge_per_affinity = batch.charge[:, None] / in_structures.sum(affinity)
+    return neutral + affinity * in_structures.to_atoms(charge_per_affinity)

@@ -1,11 +1,10 @@
 """The options of the electrostatic term."""
 
 from dataclasses import dataclass, fields
-from typing import Annotated, Self
+from math import inf
+from typing import Annotated
 
 from backbones import OptionError, Options, Within
-from data_lmdb.neighbours.fragments import USUAL_REACH
-from range_e3.long_range.domain import Domain
 from range_e3.long_range.masters.options import SHORTEST_REACH
 
 
@@ -25,25 +24,22 @@ class ElectrostaticOptions(Options):
     """ε∞, by which the electrons of a condensed phase screen Coulomb's law: 1.78 for water. Born charges need it."""
     charge_transfer: bool = True
     """Let charge move anywhere within a fragment. Without, it passes between neighbours only, as in an insulator."""
-    separate_ions: bool | None = None
-    """Let distant fragments keep whole charges, where otherwise each is neutral (default: if the training data has
-    gaps wider than the cutoff)."""
-    charge_reach: Annotated[float | None, Within(0, 1000)] = None
-    """Fragments can pass charge up to this gap, in Å (default: as for the masters' reach, which takes its place)."""
+    charge_reach: float | None = None
+    """Fragments farther apart than this, in Å, are each neutral; with inf, ions can part for ever. A finite one is
+    also the masters' reach (default: theirs, or what it would be)."""
 
-    def fitted(self, cutoff: float, domain: Domain | None) -> Self:
-        """With the open options that follow from the `domain` of the training data, and the model's `cutoff` (Å)."""
-        if domain is None:
-            return self.with_defaults(separate_ions=False, charge_reach=USUAL_REACH * cutoff)
-        return self.with_defaults(separate_ions=domain.largest_gap > 0, charge_reach=domain.reach(cutoff))
-
-    def check_reach(self, cutoff: float) -> None:
-        """Fragments must not part too abruptly for MD."""
-        shortest = SHORTEST_REACH * cutoff
-        if self.charge_reach is not None and not self.charge_reach >= shortest:
+    def check_reach(self, cutoff: float, of_the_block: float | None) -> None:
+        """Fragments must not part too abruptly for MD, and a model has only one set of them. All are in Å."""
+        reach, shortest = self.charge_reach, SHORTEST_REACH * cutoff
+        if reach is None or reach == inf or not self.electrostatics:
+            return
+        if not reach >= shortest:
             raise OptionError(
-                f"charge_reach is {self.charge_reach:g}, but must be at least {SHORTEST_REACH} cutoffs, {shortest:g} Å."
+                f"charge_reach is {reach:g}, but must be at least {SHORTEST_REACH} cutoffs, {shortest:g} Å."
             )
+        if of_the_block not in (None, inf, reach):
+            raise OptionError(f"charge_reach is {reach:g}, and reach {of_the_block:g}. Give only one, or inf for one.")
 
     def idle(self) -> list[str]:
-        return [] if self.electrostatics else [option.name for option in fields(self)][1:]
+        others = [option.name for option in fields(self) if option.name != "electrostatics"]
+        return [] if self.electrostatics else others

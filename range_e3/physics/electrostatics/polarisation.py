@@ -6,48 +6,47 @@ from math import pi
 import torch
 from torch import Tensor
 
-from data_lmdb import Batch
+from data_lmdb import Batch, InputError
 from range_e3.lattice import Lattice, open_across_vacuum
 from range_e3.physics.electrostatics.term import Polarised
 
 CHEAP_LABELS = ("charges", "dipole")
-ELECTRIC_LABELS = (*CHEAP_LABELS, "born_charges")  # the last takes three backward passes
+ELECTRIC_LABELS = (*CHEAP_LABELS, "born_charges")
+
+
+def electric_labels(with_born_charges: bool) -> tuple[str, ...]:
+    """What to ask of a model. Born charges take several backward passes, and the others next to nothing."""
+    return ELECTRIC_LABELS if with_born_charges else CHEAP_LABELS
 
 
 class Polarisation:
-    """Of the structures of `batch`, whose atoms are `polarised` by a model that `transfers_charge` or not.
+    """P = Σ_i c_i r_i - Σ_pairs t_ij r_ij + Σ_i u_i, where atom i carries c_i and gets t_ij from its neighbour j.
 
-        P = Σ_i c_i r_i - Σ_pairs t_ij r_ij + Σ_i u_i
+    Only the first sum needs to know where in a periodic structure an atom is.
 
-    Atom i carries the charge c_i, and gets t_ij from its neighbour j. Only the first sum needs an origin.
+    Args:
+        polarised: The atoms' charges and dipoles.
+        batch: Their structures, with the positions that those were computed from.
+        cutoff: Of the model, in Å. No pair crosses an empty layer that is wider, so a cell can be opened there.
+        transfers_charge: Whether c depends on the geometry.
     """
 
-    def __init__(self, polarised: Polarised, batch: Batch, transfers_charge: bool) -> None:
-        assert batch.pairs is not None and batch.pairs.fragments is not None
-        fragments = batch.pairs.fragments
+    def __init__(self, polarised: Polarised, batch: Batch, cutoff: float, transfers_charge: bool) -> None:
         self.polarised = polarised
         self.batch = batch
-        self.joining = fragments.joining  # Å
+        self.opened = open_across_vacuum(batch, cutoff) if batch.is_periodic else batch
         self.transfers_charge = transfers_charge
-        self.is_endless = batch.sizes.new_zeros(len(batch), dtype=torch.bool)  # [structures]
-        self.has_endless = fragments.endless is not None
-        if fragments.endless is not None:
-            in_endless = fragments.endless[fragments.of_atom].long()
-            self.is_endless = batch.sizes.new_zeros(len(batch)).index_add(0, batch.structure, in_endless) > 0
-        self.positions = batch.positions
-        if fragments.image is not None:
-            self.positions = self.positions + batch.translations(fragments.image)  # each fragment is now whole
 
     def outputs(self, names: Collection[str], create_graph: bool) -> dict[str, Tensor]:
-        """Those of the labels charges, dipole and born_charges that are among `names`."""
-        found = {}
-        if "charges" in names:
-            found["charges"] = self.charges()
-        if "dipole" in names:
-            found["dipole"] = self.dipole()
-        if "born_charges" in names:
-            found["born_charges"] = self.born_charges(create_graph)
-        return found
+        """The `ELECTRIC_LABELS` of these `names`. With `create_graph`, Born charges can be trained on."""
+        ways = {
+            "charges": self.charges,
+            "dipole": self.dipole,
+            "born_charges": lambda: self.born_charges(create_graph),
+        }
+        if not set(names) <= ways.keys():
+            raise InputError(f"electric is {names!r}, but must be a list of some of {', '.join(ways)}.")
+        return {name: ways[name]() for name in names}
 
     def charges(self) -> Tensor:  # [atoms] e
         """Summed in float64, so that they give the total charge to that precision."""
@@ -56,28 +55,25 @@ class Polarisation:
 
     def dipole(self) -> Tensor:  # [structures, 3] e Å
         """About the origin, which matters for an ion only. A wire, a slab or bulk has none, and gets NaN."""
-        moments = self.polarised.carried * self.positions + self._local_moments()
+        moments = self.polarised.carried * self.opened.positions + self._local_moments()
         dipole = moments.new_zeros(len(self.batch), 3).index_add(0, self.batch.structure, moments)
-        return dipole.masked_fill(self.is_endless[:, None], torch.nan)
+        return dipole.masked_fill(self.opened.pbc.any(1, keepdim=True), torch.nan)
 
     def born_charges(self, create_graph: bool) -> Tensor:  # [atoms, 3, 3] e
         """Z*_i = c_i 1 + Σ_j (r_j - r_i) ⊗ ∂c_j/∂r_i + the slope of the local moments.
 
-        Along the periodic directions of an endless structure, r_j - r_i has no single value. There the sum over j is
-        taken against the longest wave, and only if the model transfers charge, since c is otherwise constant.
+        The charges have a fixed sum, so r_i drops out along the open directions. Along periodic ones it does not.
         """
-        batch, carried = self.batch, self.polarised.carried
-        levers = self.positions.detach()
-        if self.has_endless:
-            opened = open_across_vacuum(batch, self.joining)
-            across = (opened.positions[:, None] @ Lattice(opened).open_projector()[batch.structure])[:, 0]
-            levers = torch.where(self.is_endless[batch.structure, None], across, levers)
+        opened, carried = self.opened, self.polarised.carried
+        levers = opened.positions.detach()
+        if opened.is_periodic:
+            levers = (levers[:, None] @ Lattice(opened).open_projector()[opened.structure])[:, 0]
 
         moments = (carried * levers + self._local_moments()).sum(0)
         slopes = torch.stack([self._slope(component, create_graph) for component in moments], dim=1)
         born = slopes + carried[:, :, None] * torch.eye(3, device=carried.device)
-        if self.has_endless and self.transfers_charge:
-            born = born + self._transfer_along_the_cell(opened, create_graph)
+        if opened.is_periodic and self.transfers_charge:
+            born = born + self._transfer_along_the_cell(create_graph)
         return born
 
     def _local_moments(self) -> Tensor:  # [atoms, 3] e Å, float64
@@ -85,16 +81,16 @@ class Polarisation:
         of_pairs = -self.polarised.passed * edges.vectors
         return self.polarised.dipoles.index_add(0, edges.first, of_pairs).double()
 
-    def _transfer_along_the_cell(self, opened: Batch, create_graph: bool) -> Tensor:  # [atoms, 3, 3]
-        """Σ_n a_n ⊗ Σ_j sin 2π(s_jn - s_in) ∂c_j/∂r_i / 2π, with the cell vectors a_n and the fractions s along them.
+    def _transfer_along_the_cell(self, create_graph: bool) -> Tensor:  # [atoms, 3, 3]
+        """Σ_n a_n ⊗ Σ_j sin 2π(s_jn - s_in) ∂c_j/∂r_i / 2π, with the periodic vectors a_n and the fractions s of them.
 
-        n counts the directions in which the `opened` batch is periodic. The sum is exact as far as charge moves over
-        less than a cell. Its mean is taken off, since no charge flows when all atoms move together.
+        The sine stands for the way from i to j, which is short of the truth by (2π Δs)² / 6. The mean is taken off,
+        since no charge flows when all atoms move together.
         """
-        batch, carried = self.batch, self.polarised.carried[:, 0]
-        lattice = Lattice(opened)
-        vectors = (lattice.vectors * self.is_endless[:, None, None])[batch.structure]  # [atoms, n, 3]
-        angles = 2 * pi * (lattice.dual[batch.structure] @ opened.positions[:, :, None])  # [atoms, n, 1]
+        batch, carried = self.opened, self.polarised.carried[:, 0]
+        lattice = Lattice(batch)
+        vectors = lattice.vectors[batch.structure]  # [atoms, n, 3]
+        angles = 2 * pi * (lattice.dual[batch.structure] @ batch.positions[:, :, None])  # [atoms, n, 1]
         transfer = carried.new_zeros(len(carried), 3, 3)
         for axis in range(3):
             sine, cosine = angles[:, axis].sin(), angles[:, axis].cos()

@@ -12,7 +12,7 @@ from backbones.activations import Silu
 from backbones.linear import Affine, Linear
 from data_lmdb import Batch
 from range_e3.constants import constant
-from range_e3.physics.coulomb import COULOMB_CONSTANT, CoulombSum, Plan, plan_sums
+from range_e3.physics.coulomb import COULOMB_CONSTANT, CoulombPlan, CoulombSum, plan_sums
 from range_e3.physics.electrostatics.bonds import Bonds
 from range_e3.physics.electrostatics.conservation import conserved
 from range_e3.physics.electrostatics.electronegativity import first_charge
@@ -54,7 +54,7 @@ class Electrostatics(nn.Module):
         self.first_charges = [first_charge(number) for number in atomic_numbers]
         self.element_charges = nn.Parameter(torch.zeros(len(atomic_numbers)))
         self.hidden = nn.Sequential(Affine(channels, HIDDEN), Silu(HIDDEN))
-        self.readout = Linear(HIDDEN, 3, start=QUIET_START)  # q̃, and the logarithms of affinity and polarisability
+        self.readout = Linear(HIDDEN, 3, start=QUIET_START)  # c̃, and the logarithms of affinity and polarisability
         self.bonds = Bonds(channels, cutoff, options.atomic_dipoles, start=QUIET_START)
         self.coulomb = CoulombSum()
 
@@ -66,10 +66,10 @@ class Electrostatics(nn.Module):
             self.readout.weight.mul_(FAINT)
             self.bonds.radial_weights.mul_(FAINT)
 
-    def plan(self, batch: Batch) -> Plan:
+    def plan(self, batch: Batch) -> CoulombPlan:
         """How to sum Coulomb's law for `batch`: the plan that it has, if that is for this model."""
         width, dtype = self.options.smearing, self.element_charges.dtype
-        if isinstance(batch.plan, Plan) and (batch.plan.width, batch.plan.dtype) == (width, dtype):
+        if isinstance(batch.plan, CoulombPlan) and (batch.plan.width, batch.plan.dtype) == (width, dtype):
             return batch.plan
         return plan_sums(batch, width, dtype)
 
@@ -88,7 +88,8 @@ class Electrostatics(nn.Module):
         proposed = of_elements.index_select(0, species)[:, None]
         if options.charge_transfer:
             proposed = proposed + CHARGE_UNIT * own_charge
-        carried = conserved(proposed.double(), affinity.double(), batch, bool(options.separate_ions))
+        fragments = None if self.reach == inf or batch.pairs is None else batch.pairs.fragments
+        carried = conserved(proposed.double(), affinity.double(), batch, fragments)
 
         bonds = self.bonds(scalars, edges)
         multipoles = torch.cat([carried.to(scalars.dtype) + bonds.charges, bonds.dipoles], dim=1)

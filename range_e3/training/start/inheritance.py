@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from data_lmdb import DataSource, ReadOptions
+from data_lmdb import LABELS, DataSource, ReadOptions
 from range_e3.model.config import ModelConfig
 from range_e3.model.model_file import load
 from range_e3.model.reading import chosen_options, reading_for
@@ -61,5 +61,6 @@ def _as_it_began(config: RunConfig, stored: Mapping[str, Any]) -> RunConfig:
     if config.train.batch_atoms is None:
         names.append("batch_size")
     still_open = {name: stored[name] for name in names if getattr(config.train, name) is None}
-    loss = {name: stored[name] for name in ("energy_weight", "outlier_factor")} | without_none(config.loss)
+    of_the_loss = ["outlier_factor", *(f"{label}_weight" for label in LABELS)]
+    loss = {name: stored[name] for name in of_the_loss if name in stored} | without_none(config.loss)
     return replace(config, train=replace(config.train, **still_open), loss=loss)
