@@ -68,8 +68,12 @@ def predictions(
     ranks: Ranks = ALONE,
     workers: int = 0,
     wants_stress: Callable[[Batch], bool] = is_bulk_or_has_stress,
+    with_born_charges: bool = True,
 ) -> Iterator[Predicted]:
-    """This rank's batches, which are cut the same for any number of `ranks`. `workers` processes read ahead."""
+    """This rank's batches, which are cut the same for any number of `ranks`. `workers` processes read ahead.
+
+    Born charges are predicted for the batches that have such a label, unless `with_born_charges` is false.
+    """
     plan = plan_batches(sizes_of(data), np.arange(len(data)), None, batch_atoms(model.device, ranks))
     mine = [plan[number] for number in range(ranks.rank, len(plan), ranks.size)]
     hidden = None if ranks.leads else True  # None shows the bar on a terminal only
@@ -77,7 +81,7 @@ def predictions(
     with closing(load_on_host_and_device(data, mine, cutoff, workers, model.device, grouping)) as batches:
         shown = tqdm(mine, desc="Evaluating", unit=" batches", leave=False, disable=hidden, delay=2)
         for indices, (batch, on_device) in ranks.interruptible(zip(shown, batches, strict=True)):
-            electric = electric_labels(with_born_charges="born_charges" in batch.labelled)
+            electric = electric_labels(with_born_charges and "born_charges" in batch.labelled)
             outputs = model.predict(on_device, wants_stress(batch), electric)
             yield Predicted(indices, batch, {name: value.detach().cpu() for name, value in outputs.items()})
 

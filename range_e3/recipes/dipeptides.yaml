@@ -7,6 +7,6 @@ model:
   radial_widths: [32, 32]
   electrostatics: true
 train:
-  epochs: 50
+  epochs: 120
   batch_size: 4
   born_charges_weight: 0  # or those of the validation set would help to pick the best epoch

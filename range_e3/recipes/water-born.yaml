@@ -10,6 +10,6 @@ model:
   electrostatics: true
   permittivity: 1.78
 train:
-  epochs: 25
+  epochs: 60
   batch_size: 1
   born_charges_weight: 0  # so that they test what forces alone teach

@@ -14,7 +14,7 @@ class ElectrostaticOptions(Options):
 
     electrostatics: bool = False
     """Learn the atoms' charges, and add their energy under Coulomb's law. The model then predicts dipoles too."""
-    smearing: Annotated[float, Within(0.1, 20)] = 1.25
+    smearing: Annotated[float, Within(0.1, 20)] = 1.0
     """σ in Å: two charges act on each other as erf(r / √2σ) / r. The backbone learns what that leaves out."""
     atomic_dipoles: bool = True
     """Give each atom a dipole beside its charge."""

@@ -83,15 +83,9 @@ class Electrostatics(nn.Module):
         options = self.options
         own_charge, logarithms = self.readout(self.hidden(scalars)).split([1, 2], dim=1)
         affinity, polarisability = torch.exp(LOG_BOUND * torch.tanh(logarithms / LOG_BOUND)).split(1, dim=1)
-
-        of_elements = constant(self.first_charges, like=scalars) + CHARGE_UNIT * self.element_charges
-        proposed = of_elements.index_select(0, species)[:, None]
-        if options.charge_transfer:
-            proposed = proposed + CHARGE_UNIT * own_charge
-        fragments = None if self.reach == inf or batch.pairs is None else batch.pairs.fragments
-        carried = conserved(proposed.double(), affinity.double(), batch, fragments)
-
+        carried = self._carried_charges(own_charge, affinity, species, batch)
         bonds = self.bonds(scalars, edges)
+
         multipoles = torch.cat([carried.to(scalars.dtype) + bonds.charges, bonds.dipoles], dim=1)
         potentials = self.coulomb(multipoles, batch, self.plan(batch))
         twice_the_energy = (multipoles * potentials).sum(1)
@@ -103,3 +97,12 @@ class Electrostatics(nn.Module):
             dipoles = dipoles + induced
         energy = twice_the_energy.double() * (COULOMB_CONSTANT / (2 * options.permittivity))
         return Polarised(energy, carried, bonds.passed, dipoles, edges)
+
+    def _carried_charges(self, own: Tensor, affinity: Tensor, species: Tensor, batch: Batch) -> Tensor:  # [atoms, 1]
+        """c_i in float64, from the element's charge and the network's `own` number for each atom."""
+        of_elements = constant(self.first_charges, like=own) + CHARGE_UNIT * self.element_charges
+        proposed = of_elements.index_select(0, species)[:, None]
+        if self.options.charge_transfer:
+            proposed = proposed + CHARGE_UNIT * own
+        fragments = None if self.reach == inf or batch.pairs is None else batch.pairs.fragments
+        return conserved(proposed.double(), affinity.double(), batch, fragments)

@@ -66,6 +66,7 @@ def first_model(config: RunConfig, splits: Splits, passes: Passes) -> ForceField
     _checked_set(model, "test", splits.test, config, passes)
     _warn_of_idle_weights(model, survey.summary, predicted, loss)
     _describe_reach(model)
+    _describe_charges(model)
     return model
 
 
@@ -217,4 +218,17 @@ def _describe_reach(model: ForceField) -> None:
         logger.warning(
             "The masters encode positions, and the data has wires, slabs or bulk. The energy will jump if a fragment "
             "joins its own image while another is linked to it. A new model with the default encoding has no such jump."
+        )
+
+
+def _describe_charges(model: ForceField) -> None:
+    config, domain = model.config, model.calibration.domain
+    if not config.electrostatics:
+        return
+    if config.charge_reach < inf:
+        logger.info("Fragments that are over %g Å apart pass no charge.", config.charge_reach)
+    if config.permittivity == 1 and domain is not None and any(kind.endless == 3 for kind in domain.kinds):
+        logger.warning(
+            "The data has bulk, and model.permittivity is 1. Forces do not depend on it, but Born charges and infrared "
+            "intensities need the material's ε∞."
         )

@@ -17,8 +17,10 @@ def first_rate(model: ForceField, config: RunConfig, splits: Splits) -> float:
     rate = _rate_for_length(config, splits)
     if not config.train.warm_start:
         return rate
-    has_new_block = load(config.train.warm_start).is_local and not model.is_local
-    return min(rate, warm_start_rate(relative_error(model, splits.train), has_new_block))
+    start = load(config.train.warm_start)
+    has_new_block = start.is_local and not model.is_local
+    has_new_charges = model.config.electrostatics and not start.config.electrostatics
+    return min(rate, warm_start_rate(relative_error(model, splits.train), has_new_block or has_new_charges))
 
 
 def with_rate_for_more_epochs(config: RunConfig, splits: Splits) -> RunConfig:
