@@ -33,8 +33,9 @@ class Spectrum(NamedTuple):
     intensity: np.ndarray  # [points] km/mol for each 1 / cm
 
     def bands(self) -> list[float]:
-        """The wavenumbers of its peaks."""
-        peaks, _ = find_peaks(self.intensity, prominence=LEAST_PROMINENCE * self.intensity.max())
+        """The wavenumbers of the peaks that fall to half their height on both sides. Others may be noise."""
+        least_prominence = np.maximum(LEAST_PROMINENCE * self.intensity.max(), self.intensity / 2)
+        peaks, _ = find_peaks(self.intensity, prominence=least_prominence)
         return self.wavenumbers[peaks].round().tolist()
 
     def absorption(self, volume: float) -> np.ndarray:  # Å³ → [points] 1 / cm
