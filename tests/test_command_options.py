@@ -141,6 +141,7 @@ def test_an_option_that_is_declared_idle_changes_nothing(build, options):
     idle = {name: value for name, value in model.config.resolved().items() if name not in model.config.effective()}
     assert idle
     others = {"reach": 20, "tensor_channels": 6, "hidden_degree": 3, "zbl_form": "mace", "zbl_power": 3, "zbl_scale": 2}
+    others |= {"centroid_shells": 4, "smearing": 2, "permittivity": 2, "charge_reach": 20}
     for name, value in idle.items():
         other = not value if isinstance(value, bool) else others[name]
         changed = build(fused=False, **options | {name: other})

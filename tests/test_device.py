@@ -210,10 +210,10 @@ def test_training_stops_goes_on_and_ends_as_on_the_cpu(
             os.kill(os.getpid(), signal.SIGTERM)
         return loss
 
-    def predict_and_note(model, batch, stress=False):
+    def predict_and_note(model, batch, stress=False, electric=()):
         if model.training:
             with_stress.append((batch.positions.device, stress, batch.has_stress.any().item()))
-        return predict(model, batch, stress)
+        return predict(model, batch, stress, electric)
 
     monkeypatch.setattr(Trainer, "step", step_and_stop)
     monkeypatch.setattr(ForceField, "predict", predict_and_note)

@@ -29,6 +29,7 @@ from range_e3.testing.structures import CUTOFF
 ROOT = Path(__file__).parents[1]
 PAGE = (ROOT / "docs" / "physics-suite.md").read_text(encoding="utf-8")
 LOCAL = small(**BACKBONES["schnet"], long_range="none")
+FOR_ANY_MODEL = {name for name, check in CHECKS.items() if not check.needs_charges}
 
 
 class Flawed(NoLongRange):
@@ -194,6 +195,34 @@ def test_outputs_fails_a_wrong_one(name, wrong):
         CHECKS["outputs"](Subject(LOCAL, prepare))
 
 
+def towards_x(batch):
+    return 1e-6 * (batch.positions[:, 0] - batch.positions[:, 0].mean())
+
+
+ELECTRIC_FLAWS = {
+    "total_charge": ("charges", lambda charges, batch: charges + 1e-6),
+    "neutrality": ("charges", lambda charges, batch: charges + towards_x(batch)),
+    "born_charges": ("born_charges", lambda born, batch: born.mT),
+    "born_symmetry": ("born_charges", lambda born, batch: born + towards_x(batch)[:, None, None]),
+}
+
+
+@pytest.mark.parametrize("check", ELECTRIC_FLAWS)
+def test_an_electric_check_fails_its_flaw(check):
+    name, spoil = ELECTRIC_FLAWS[check]
+
+    def prepare(model):
+        def spoiled(batch, **wanted):
+            outputs = predict(batch, **wanted)
+            return outputs | {name: spoil(outputs[name], batch)} if name in outputs else outputs
+
+        perturb(model)
+        predict, model.predict = model.predict, spoiled
+
+    with pytest.raises(Violation, match="harge"):
+        CHECKS[check](Subject(LOCAL | {"electrostatics": True}, prepare))
+
+
 def test_coupling_fails_masters_that_write_nothing():
     def silence(model):
         perturb(model)
@@ -213,7 +242,7 @@ def test_model_file_fails_a_model_with_state_that_is_not_saved():
 
 
 def test_every_check_is_shown_to_fail_and_is_documented():
-    assert set(CHECKS) == {*FLAWS, "coupling", "model_file", "outputs"}
+    assert set(CHECKS) == {*FLAWS, *ELECTRIC_FLAWS, "coupling", "model_file", "outputs"}
     table = PAGE[PAGE.index("## The checks") : PAGE.index("## Exemptions")]
     assert set(re.findall(r"`(\w+)`", table)) == set(CHECKS)
 
@@ -230,7 +259,7 @@ def test_every_check_is_shown_to_fail_and_is_documented():
 )
 def test_a_flaw_fails_no_other_check(flaw, expected):
     subject, failed = flawed(flaw), set()
-    for name in CHECKS.keys() - {"model_file"}:  # no file can hold this block
+    for name in FOR_ANY_MODEL - {"model_file"}:  # no file can hold this block
         try:
             CHECKS[name](subject)
         except Violation:
@@ -261,7 +290,7 @@ def test_a_model_that_gives_only_zeros_passes_no_comparison():
             weight.data.zero_()
 
     subject = Subject(LOCAL, flatten)
-    for name in CHECKS.keys() - {"balance", "finite_gradients"}:  # zeros are right in these two
+    for name in FOR_ANY_MODEL - {"balance", "finite_gradients"}:  # zeros are right in these two
         with pytest.raises((NothingToCompare, Violation)):
             CHECKS[name](subject)
 
@@ -317,7 +346,7 @@ def test_the_documented_file_runs_from_any_folder_and_explains_its_failures(tmp_
     command = [sys.executable, "-m", "pytest", "-q", "-k", "TestMine or vacuum"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     out = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300).stdout
-    assert re.search(rf"1 failed, {2 * len(CHECKS) - 2} passed, \d+ deselected, 2 xfailed", out), out
+    assert re.search(rf"1 failed, {2 * len(FOR_ANY_MODEL) - 2} passed, \d+ deselected, 2 xfailed", out), out
     assert "energy in a box against without: off by" in out and "The structure is 'molecule'" in out
 
 
