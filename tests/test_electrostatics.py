@@ -22,6 +22,7 @@ from range_e3.physics.electrostatics import ELECTRIC_LABELS
 from range_e3.physics.electrostatics.electronegativity import PAULING, first_charge
 from range_e3.testing.structures import STRUCTURES, apart, displaced, rattled, water_box
 from range_e3.testing.subject import batch_of, predict
+from range_e3.training.terms import ClosedShellOptions, ClosedShells
 
 CHARGES = ["--model.electrostatics", "true"]
 
@@ -240,6 +241,39 @@ def test_dipoles_of_bulk_and_of_ions_are_neither_trained_on_nor_scored(train, ru
     assert status == 0 and errors["with_dipole"] == 3 and errors["with_born_charges"] == 9
     assert errors["dipole_rmse"] == pytest.approx(np.sqrt(np.mean(np.square(differences))), rel=1e-4)
     assert "predicted_dipole" not in frames[2].info and "predicted_charges" in frames[2].arrays
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "info", "on_first", "expected"),
+    [
+        ("H2O", "NH3", {}, 0.0, 0),
+        ("H2O", "NH3", {}, 0.01, 2 * 0.01**2),
+        ("H2O", "OH", {"charge": -1}, 0.0, 0),
+        ("H2O", "OH", {"charge": -1}, -1.0, 2 * (2 / np.pi) ** 2),
+        ("Na", "Cl", {}, 1.0, 0),
+        ("Na", "Cl", {}, 0.0, 2 * (2 / np.pi) ** 2),
+        ("Na", "Cl", {"spin": 3}, 0.0, 0),
+        ("H2O", "OH", {}, 0.0, 0),
+    ],
+)
+def test_closed_shells_counts_the_electrons_of_each_molecule_in_a_singlet(first, second, info, on_first, expected):
+    atoms = molecule(first) + displaced(molecule(second), [7, 0, 0])
+    atoms.info = info
+    batch = batch_of(molecule("CH4"), atoms)
+    charges = torch.zeros(len(batch.numbers), dtype=torch.float64)
+    charges[5], charges[-1] = on_first, info.get("charge", 0) - on_first
+    term = ClosedShells(ClosedShellOptions(closed_shells_weight=3), cutoff=3)
+    assert term.total({"charges": charges}, batch).item() == pytest.approx(3 * expected, rel=1e-3, abs=1e-12)
+
+
+def test_closed_shells_makes_whole_ions_and_is_idle_without_charges(train, tmp_path):
+    pairs = [Atoms("OHH3O", [*molecule("OH").positions, *np.eye(3) + 4, [4, 4, 4]]) for _ in range(12)]
+    data = write_labelled(tmp_path / "ions.xyz", pairs)
+    flags = ["--train.losses", "closed-shells", "--train.closed_shells_weight", 100, "--train.batch_size", 2]
+    assert train(*flags, *CHARGES, "--train.epochs", 15, source=data)[0] == 0
+    assert outputs_of(range_e3.load(tmp_path / "run"), pairs[0])["charges"][:2].sum() == pytest.approx(-1, abs=0.05)
+    status, _, error = train(*flags, source=data, out="local")
+    assert status == 0 and "closed-shells has no effect" in error
 
 
 def test_born_charges_are_read_in_either_order(charged, tmp_path):

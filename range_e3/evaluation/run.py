@@ -62,18 +62,20 @@ def batch_atoms(device: torch.device, ranks: Ranks) -> int:
     return max(BATCH_ATOMS, int(memory / BYTES_PER_ATOM))
 
 
+def has_born_charges(batch: Batch) -> bool:
+    """Without such a label they are not predicted, since they take several times as long as all the rest."""
+    return "born_charges" in batch.labelled
+
+
 def predictions(
     model: ForceField,
     data: Sequence[Structure],
     ranks: Ranks = ALONE,
     workers: int = 0,
     wants_stress: Callable[[Batch], bool] = is_bulk_or_has_stress,
-    with_born_charges: bool = True,
+    wants_born_charges: Callable[[Batch], bool] = has_born_charges,
 ) -> Iterator[Predicted]:
-    """This rank's batches, which are cut the same for any number of `ranks`. `workers` processes read ahead.
-
-    Born charges are predicted for the batches that have such a label, unless `with_born_charges` is false.
-    """
+    """This rank's batches, which are cut the same for any number of `ranks`. `workers` processes read ahead."""
     plan = plan_batches(sizes_of(data), np.arange(len(data)), None, batch_atoms(model.device, ranks))
     mine = [plan[number] for number in range(ranks.rank, len(plan), ranks.size)]
     hidden = None if ranks.leads else True  # None shows the bar on a terminal only
@@ -81,7 +83,7 @@ def predictions(
     with closing(load_on_host_and_device(data, mine, cutoff, workers, model.device, grouping)) as batches:
         shown = tqdm(mine, desc="Evaluating", unit=" batches", leave=False, disable=hidden, delay=2)
         for indices, (batch, on_device) in ranks.interruptible(zip(shown, batches, strict=True)):
-            electric = electric_labels(with_born_charges and "born_charges" in batch.labelled)
+            electric = electric_labels(wants_born_charges(batch))
             outputs = model.predict(on_device, wants_stress(batch), electric)
             yield Predicted(indices, batch, {name: value.detach().cpu() for name, value in outputs.items()})
 

@@ -11,8 +11,9 @@ model:
   radial_widths: [32, 32]
   charge_input: false  # or a molecule would be another beside an ion; its charges still sum to the total
   electrostatics: true
-  smearing: 2.0
+  smearing: 1.25
 train:
-  epochs: 450
+  epochs: 300
   batch_size: 6
-  energy_weight: 100
+  energy_weight: 2000  # the far energies differ by less than 1 meV/atom
+  losses: [closed-shells]  # or charges of 0.1 e on neutral molecules stand in for dispersion

@@ -13,7 +13,6 @@ from backbones import Options, Within
 from data_lmdb import LABELS, Batch, Label
 from range_e3.model.force_field import ForceField, Outputs
 from range_e3.options import as_input_errors, options_in, pick_options, without_none
-from range_e3.physics.electrostatics import electric_labels
 from range_e3.training.terms import LOSS_TERMS, BlockPenalty, Form, LabelError, LossTerm
 
 Weight = Annotated[float, Within(0, inf)]
@@ -104,9 +103,9 @@ class Loss:
         """Whether any term does."""
         return any(term.wants_stress(batch) for term in self.terms)
 
-    def electric_outputs(self, batch: Batch) -> tuple[str, ...]:
-        """Those that the terms may read."""
-        return electric_labels(with_born_charges=any(term.wants_born_charges(batch) for term in self.terms))
+    def wants_born_charges(self, batch: Batch) -> bool:
+        """Whether any term does."""
+        return any(term.wants_born_charges(batch) for term in self.terms)
 
     def counts(self, batch: Batch) -> Tensor:  # [terms]
         """Each term's `count`."""

@@ -1,14 +1,16 @@
 """The terms of the loss. docs/new-loss.md shows how to add one."""
 
-from math import prod
-from typing import Literal
+from dataclasses import dataclass
+from math import inf, pi, prod
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
-from backbones import Registry
-from data_lmdb import LABELS, Batch
+from backbones import Options, Registry, Within
+from data_lmdb import LABELS, Batch, find_pairs
+from data_lmdb.neighbours.fragments import joined_atoms
 from range_e3.evaluation.errors import by_structure, count_values, has_label, intensive_residual, on_rows
 from range_e3.model.force_field import ForceField, Outputs
 
@@ -139,8 +141,49 @@ class BlockPenalty(LossTerm):
         return self.weight * model.long_range.penalty()
 
 
+@dataclass(frozen=True, kw_only=True)
+class ClosedShellOptions(Options):
+    """The option of the term closed-shells."""
+
+    closed_shells_weight: Annotated[float, Within(0, inf)] = 0.2
+    """Of the distance in e from a separate molecule's charge to one that leaves it an even number of electrons."""
+
+
+class ClosedShells(LossTerm):
+    """weight × Σ_A (2 / π)² sin²(π n_A / 2), where the cutoff joins the atoms of A, and they have n_A electrons.
+
+    Near an even n_A, that is the square of the excess charge. Few data cannot tell a weak attraction from opposite
+    charges of 0.1 e, and a model that takes the one for the other is wrong at every larger distance.
+    """
+
+    def __init__(self, options: ClosedShellOptions, cutoff: float) -> None:
+        self.weight = options.closed_shells_weight
+        self.cutoff = cutoff
+
+    def total(self, outputs: Outputs, batch: Batch) -> Tensor | float:
+        if "charges" not in outputs:
+            return 0.0
+        parts = joined_atoms(batch, find_pairs(batch, self.cutoff) if batch.pairs is None else batch.pairs)
+        part = torch.from_numpy(parts.of_node).to(batch.numbers.device)  # [atoms]
+
+        electrons = batch.numbers - outputs["charges"]  # [atoms]
+        counted = electrons * self._is_singlet(batch)[batch.structure]
+        of_parts = counted.new_zeros(len(parts.endless)).index_add(0, part, counted)
+        excess = torch.sin(of_parts * (pi / 2)) * (2 / pi)
+        return self.weight * excess.square().sum()
+
+    @staticmethod
+    def _is_singlet(batch: Batch) -> Tensor:  # [structures]
+        """Files often leave the spin out, so the number of electrons must be even too."""
+        protons = torch.zeros_like(batch.sizes).index_add(0, batch.structure, batch.numbers)
+        return (batch.spin == 1) & ((protons - batch.charge) % 2 == 0)
+
+
 LOSS_TERMS: Registry[LossTerm] = Registry(
-    kind="loss", entry_point_group="range_e3.losses", built_in={}, supplied=("cutoff", "energy_scale")
+    kind="loss",
+    entry_point_group="range_e3.losses",
+    built_in={"closed-shells": ClosedShells},
+    supplied=("cutoff", "energy_scale"),
 )
 
 

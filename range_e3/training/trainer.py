@@ -14,6 +14,7 @@ from range_e3.inference.graphs import Graphs
 from range_e3.inference.predictor import suits_a_recording
 from range_e3.inference.recordings import PATIENCE
 from range_e3.model.force_field import ForceField
+from range_e3.physics.electrostatics import electric_labels
 from range_e3.runs.ranks import ALONE, Ranks
 from range_e3.training.config import TrainConfig
 from range_e3.training.defaults import default_rate
@@ -155,7 +156,8 @@ class Trainer:
 
     def _share(self, batch: Batch, counts: Tensor, limit: Tensor) -> tuple[Tensor, Tensor | float]:  # → [], [weights]
         """What one batch adds to the sum of means, and the gradient of that."""
-        outputs = self.model.predict(batch, self.loss.wants_stress(batch), self.loss.electric_outputs(batch))
+        electric = electric_labels(self.loss.wants_born_charges(batch))
+        outputs = self.model.predict(batch, self.loss.wants_stress(batch), electric)
         share = self.loss.sum_of_means(self.loss.totals(outputs, batch, limit), counts)
         return share.detach(), self._gradient_of(share)
 

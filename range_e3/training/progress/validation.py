@@ -14,7 +14,7 @@ from range_e3.model.force_field import ForceField
 from range_e3.runs.ranks import Ranks
 from range_e3.training.loss import Loss
 from range_e3.training.progress.outliers import StructureErrors, softened
-from range_e3.training.terms import BlockPenalty, LabelError
+from range_e3.training.terms import LabelError
 
 BEND = 3.0  # energy scales; an error beyond it is worse than that of no model, and counts logarithmically
 
@@ -48,11 +48,7 @@ def validate(model: ForceField, data: Sequence[Structure], loss: Loss, ranks: Ra
     counts = torch.zeros_like(totals)
     shares = totals.new_zeros(len(loss.terms), len(data))  # of each structure in a total
     weights = torch.zeros_like(shares)  # and in a count, times its weight in the data
-    # Born charges that no term reads would take several times as long as all the rest.
-    with_born_charges = loss.weighs("born_charges") or any(
-        not isinstance(term, LabelError | BlockPenalty) for term in loss.terms
-    )
-    for indices, batch, outputs in predictions(model, data, ranks, workers, wants_stress, with_born_charges):
+    for indices, batch, outputs in predictions(model, data, ranks, workers, wants_stress, loss.wants_born_charges):
         compared = comparable(model, outputs)
         errors.add(compared, batch)
         structures.add(indices, compared, batch)

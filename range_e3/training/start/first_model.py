@@ -198,6 +198,9 @@ def _warn_of_idle_weights(model: ForceField, found: Summary, predicted: Collecti
     if not has_penalty and loss.general.gate_penalty not in (0, usual.general.gate_penalty):
         message = "train.gate_penalty has no effect, since this model has no size gate."
         warnings.warn(message, UnusedOptionWarning, stacklevel=1)
+    if "closed-shells" in loss.further and "charges" not in predicted:
+        message = "The loss closed-shells has no effect, since this model predicts no charges."
+        warnings.warn(message, UnusedOptionWarning, stacklevel=1)
     for name in loss.general.idle():
         if getattr(loss.general, name) != getattr(usual.general, name):
             warnings.warn(f"train.{name} has no effect on the {loss.general.loss} loss.", UnusedOptionWarning, 1)
