@@ -47,7 +47,8 @@ class Lattice:
 def open_across_vacuum(batch: Batch, width: float) -> Batch:
     """The same structures, without gradients, and not periodic along a cell vector that crosses an empty layer.
 
-    The layer must be wider than `width` (Å). The atoms move by whole cell vectors, to lie together beside it.
+    The layer must be wider than `width` (Å). The atoms move by whole cell vectors, to lie together about a
+    point inside the cell.
     """
     positions, pbcs = [], []
     for _, own_positions, cell, pbc in batch.geometries():
@@ -58,8 +59,8 @@ def open_across_vacuum(batch: Batch, width: float) -> Batch:
             layers = np.sort(fractions % 1)
             gaps = np.diff(layers, append=layers[0] + 1)
             if gaps.max() > width * np.linalg.norm(dual[axis]):
-                middle = layers[gaps.argmax()] + gaps.max() / 2
-                own_positions = own_positions - np.outer(np.floor(fractions - middle), cell[axis])
+                centre = (layers[gaps.argmax()] + gaps.max() / 2 + 0.5) % 1  # of the atoms, opposite the layer's
+                own_positions = own_positions - np.outer(np.round(fractions - centre), cell[axis])
                 is_periodic[axis] = False
         positions.append(own_positions)
         pbcs.append(is_periodic)

@@ -17,6 +17,7 @@ from tiny_runs import SMALL, write_labelled
 import range_e3
 from data_lmdb import InputError, open_data
 from data_lmdb.readers.born_order import with_dipole_index_first
+from range_e3.long_range import BLOCKS, NoLongRange
 from range_e3.physics.coulomb import COULOMB_CONSTANT
 from range_e3.physics.electrostatics import ELECTRIC_LABELS
 from range_e3.physics.electrostatics.electronegativity import PAULING, first_charge
@@ -113,6 +114,13 @@ def test_the_dipole_of_two_molecules_in_a_box_ignores_wrapping_whatever_the_reac
         np.testing.assert_allclose(found[name], expected[name], atol=1e-9)
 
 
+@pytest.mark.parametrize("centre", [150, 8, 290])
+def test_an_ion_inside_a_box_has_its_dipole_about_the_origin(charged, centre):
+    model, ion = charged(induction=False), with_charge(displaced(molecule("OH"), centre), -1)
+    boxed = Atoms(ion, cell=[300] * 3, pbc=True)
+    np.testing.assert_allclose(outputs_of(model, boxed)["dipole"], outputs_of(model, ion)["dipole"], atol=1e-8)
+
+
 def test_a_molecule_across_the_faces_of_a_box_has_its_own_dipole_and_born_charges(charged):
     model, atoms = charged(), STRUCTURES["molecule"]
     boxed = Atoms(atoms.numbers, atoms.positions, cell=[300] * 3, pbc=True)
@@ -188,6 +196,8 @@ def test_the_calculator_gives_charges_dipoles_and_born_charges_as_the_atoms_move
         np.testing.assert_allclose(atoms.get_dipole_moment(), expected["dipole"][0], atol=1e-4)
         born_charges = atoms.calc.get_property("born_effective_charges", atoms)
         np.testing.assert_allclose(born_charges, expected["born_charges"], atol=1e-4)
+    ase.io.write(tmp_path / "charged.xyz", atoms)
+    assert atoms.get_properties(["born_effective_charges"])["born_effective_charges"].shape == born_charges.shape
     ase.io.write(tmp_path / "charged.xyz", atoms)
     np.testing.assert_allclose(ase.io.read(tmp_path / "charged.xyz").get_charges(), expected["charges"], atol=1e-4)
 
@@ -274,6 +284,8 @@ def test_closed_shells_makes_whole_ions_and_is_idle_without_charges(train, tmp_p
     assert outputs_of(range_e3.load(tmp_path / "run"), pairs[0])["charges"][:2].sum() == pytest.approx(-1, abs=0.05)
     status, _, error = train(*flags, source=data, out="local")
     assert status == 0 and "closed-shells has no effect" in error
+    assert train(*flags, "--train.energy_weight", 0, source=data, out="forces")[0] == 0
+    assert not range_e3.load(tmp_path / "forces").calibration.knows_energy_zero
 
 
 def test_born_charges_are_read_in_either_order(charged, tmp_path):
@@ -312,6 +324,34 @@ def test_a_trained_model_takes_charges_and_then_masters_or_gaps_without_a_jump(t
     wider = range_e3.load(tmp_path / "gaps")
     assert wider.config.charge_reach == wider.config.reach > 14
     np.testing.assert_allclose(outputs_of(wider, atoms)["charges"], outputs_of(after, atoms)["charges"], atol=1e-6)
+
+
+@pytest.mark.parametrize(("second", "charge", "is_ion"), [("H2O", 0, False), ("H2O", 2, True), ("OH", 0, True)])
+def test_only_data_with_separate_ions_lets_charges_part_for_ever(train, trained, tmp_path, second, charge, is_ion):
+    dimers = [with_charge(molecule("H2O") + displaced(molecule(second), [5, 0, 0]), charge) for _ in range(8)]
+    gaps, once = write_labelled(tmp_path / "dimers.xyz", dimers), ["--train.epochs", 1]
+    assert train(*CHARGES, *once, source=gaps, out="new")[0] == train(*CHARGES, *once)[0] == 0
+    assert train("--train.warm_start", tmp_path / "run", *once, source=gaps, out="warm")[0] == 0
+    for config in (range_e3.load(tmp_path / name).config for name in ("new", "warm")):
+        assert config.reach < 20 and config.charge_reach == (np.inf if is_ion else config.reach)
+
+
+def test_a_plug_in_keeps_an_option_that_is_named_like_one_of_the_term(monkeypatch, tmp_path):
+    class Smeared(NoLongRange):
+        def __init__(self, smearing=0.03):
+            super().__init__()
+            self.smearing = smearing
+
+    monkeypatch.setattr(BLOCKS, "entries", dict(BLOCKS.entries))
+    range_e3.register_long_range("smeared", Smeared)
+    for given, expected in [({}, 0.03), ({"smearing": 0.02}, 0.02)]:
+        range_e3.save(
+            range_e3.build_model([1], channels=4, long_range="smeared", **given), tmp_path / "model.safetensors"
+        )
+        model = range_e3.load(tmp_path / "model.safetensors")
+        assert model.long_range.smearing == model.config.effective()["smearing"] == expected
+    with pytest.raises(InputError, match="has the option smearing, which electrostatics needs"):
+        range_e3.build_model([1], long_range="smeared", electrostatics=True)
 
 
 def test_masters_join_a_model_with_charges_as_the_identity(charged):

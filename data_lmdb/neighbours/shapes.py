@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     endless_directions: int  # in which pairs within the cutoff lead on for ever
     gap: float  # Å: the longest step that it takes to join all fragments; zero for a single one
     is_one_molecule: bool  # whether covalent bonds join all of its atoms, and none to an image
+    has_separate_ion: bool  # whether it has several fragments, and a charge or a fragment with an odd sum of Z
 
 
 def shape_of(structure: Structure, cutoff: float) -> Shape:
@@ -40,7 +41,9 @@ def shape_of(structure: Structure, cutoff: float) -> Shape:
     if is_one_part and not endless_directions and longest_link(structure.numbers.tolist()) <= cutoff:
         _, molecules = find_molecules(batch, pairs)
         is_one_molecule = len(molecules) == 1 and molecules.endless is None
-    return Shape(int(np.count_nonzero(structure.pbc)), endless_directions, gap, is_one_molecule)
+    protons = np.bincount(parts.of_node, weights=structure.numbers)  # [parts]
+    has_separate_ion = not is_one_part and bool(structure.charge != 0 or (protons % 2).any())
+    return Shape(int(np.count_nonzero(structure.pbc)), endless_directions, gap, is_one_molecule, has_separate_ion)
 
 
 def _gap(batch: Batch, parts: Components, cutoff: float) -> float:

@@ -70,8 +70,17 @@ class Calculator(calculator.Calculator):
 
     def get_property(self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True) -> Any:
         value = super().get_property(name, atoms, allow_calculation)
-        self.results.pop("born_effective_charges", None)  # ASE fails to write an xyz file from results that hold them
+        self._forget_born_charges()
         return value
+
+    def calculate_properties(self, atoms: Atoms, properties: Sequence[str]) -> Any:
+        values = super().calculate_properties(atoms, properties)
+        self._forget_born_charges()
+        return values
+
+    def _forget_born_charges(self) -> None:
+        """ASE fails to write an xyz file from results that hold them."""
+        self.results = {name: value for name, value in self.results.items() if name != "born_effective_charges"}
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
         if self.atoms is not None and _moved(self.atoms, atoms, tol):

@@ -64,6 +64,8 @@ class Domain:
     """Whether nearly every structure is one covalently bonded molecule."""
     endless_fragments: bool
     """Whether any fragment joins its own image, at the default reach."""
+    separate_ions: bool = False
+    """Whether any structure has an ion, or a radical, beyond the cutoff of its other atoms."""
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Domain":
@@ -75,6 +77,7 @@ class Domain:
             cell_sizes=_span_from_json(values["cell_sizes"]),
             single_molecules=values["single_molecules"],
             endless_fragments=values["endless_fragments"],
+            separate_ions=values.get("separate_ions", False),
         )
 
     def reach(self, cutoff: float) -> float:
@@ -166,11 +169,16 @@ class DomainSurvey:
     largest_gap: float = 0.0
     cell_lengths: list[Span | None] = field(default_factory=lambda: [None, None, None])
     cell_sizes: Span | None = None
+    separate_ions: bool = False
 
     def add(self, structure: Structure) -> None:
         """Widen the domain to hold `structure`."""
         geometry = Structure(
-            numbers=structure.numbers, positions=structure.positions, cell=structure.cell, pbc=structure.pbc
+            numbers=structure.numbers,
+            positions=structure.positions,
+            cell=structure.cell,
+            pbc=structure.pbc,
+            charge=structure.charge,
         )
         shape = shape_of(geometry, self.cutoff)  # without the labels, which it would collate for nothing
         self.structures += 1
@@ -178,6 +186,7 @@ class DomainSurvey:
             self.single_molecules += 1
         self.kinds.add(Kind.of(shape))
         self.largest_gap = max(self.largest_gap, shape.gap)
+        self.separate_ions |= shape.has_separate_ion
         if structure.pbc.any():
             size = _cell_size(structure)
             self.cell_sizes = _joined(self.cell_sizes, Span(size, size))
@@ -213,6 +222,7 @@ class DomainSurvey:
             cell_sizes=self.cell_sizes,
             single_molecules=single_molecules,
             endless_fragments=endless_fragments or any(kind.endless > 0 for kind in self.kinds),
+            separate_ions=self.separate_ions,
         )
         reach_may_join_images = self.largest_gap > 0 and self.cell_sizes is not None
         if domain.endless_fragments or not reach_may_join_images:
@@ -223,6 +233,7 @@ class DomainSurvey:
     def _widen(self, other: "DomainSurvey | Domain") -> None:
         self.kinds.update(other.kinds)
         self.largest_gap = max(self.largest_gap, other.largest_gap)
+        self.separate_ions |= other.separate_ions
         self.cell_lengths = list(map(_joined, self.cell_lengths, other.cell_lengths))
         self.cell_sizes = _joined(self.cell_sizes, other.cell_sizes)
 

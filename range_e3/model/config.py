@@ -10,7 +10,7 @@ The backbone and the long-range block own theirs, as dataclasses. This module de
 """
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from math import inf
 from typing import Annotated, Any, Literal, cast
@@ -73,7 +73,6 @@ class ModelConfig:
     def __init__(self, given: Mapping[str, Any] | None = None, **options: Any) -> None:
         self.given = without_none({**(given or {}), **options})
         self.general = pick_options(GeneralOptions, self.given)
-        self.electrostatic_options = pick_options(ElectrostaticOptions, self.given)
         with as_input_errors():
             block = cast(BlockOptions, pick_options(BLOCKS.options_of(self.general.long_range), self.given))
             # One name is one option, also where a backbone and a block both have it.
@@ -81,9 +80,15 @@ class ModelConfig:
             self.backbone_options = _backbone_options(self.general.backbone, block_values | self.given)
             layers = vars(self.backbone_options)["layers"]
             self.block_options = block.completed(self.general.cutoff, layers)
+            of_the_parts = vars(self.backbone_options) | vars(self.block_options)
+            self.electrostatic_options = _electrostatic_options(self.given, taken=of_the_parts.keys())
             self.electrostatic_options.check_reach(self.general.cutoff, vars(self.block_options).get("reach"))
-        self._parts = (self.general, self.backbone_options, self.block_options, self.electrostatic_options)
-        self._values = {name: value for part in self._parts for name, value in vars(part).items()}
+        of_the_term = {
+            name: value for name, value in vars(self.electrostatic_options).items() if name not in of_the_parts
+        }
+        self._values = vars(self.general) | of_the_parts | of_the_term
+        self._idle = {*self.general.idle(), *self.backbone_options.idle(), *self.block_options.idle()}
+        self._idle |= of_the_term.keys() & self.electrostatic_options.idle()
         if not self.given.keys() <= self._values.keys():
             refuse_unknown(self.given, every_model_option(), section="model")
 
@@ -104,8 +109,7 @@ class ModelConfig:
 
     def effective(self) -> dict[str, Any]:
         """The resolved options that have an effect. Two configs with the same give the same model."""
-        idle = {name for part in self._parts for name in part.idle()}
-        return {name: value for name, value in self._values.items() if name not in idle}
+        return {name: value for name, value in self._values.items() if name not in self._idle}
 
     def stated(self) -> dict[str, Any]:
         """For a config file: the effective options, with None for those that are open.
@@ -147,9 +151,14 @@ class ModelConfig:
         return ModelConfig(self.given | still_open)
 
     def _shared_reach(self, of_the_block: float, domain: Domain | None) -> dict[str, float]:
-        """Charges and masters have the same fragments, so an open reach of either follows a finite one of the other."""
+        """Charges and masters have the same fragments, so an open reach of either follows a finite one of the other.
+
+        Ions are the exception. They would be neutral beyond a finite reach, and be thrown back as they neared it.
+        """
         if self.charge_reach not in (None, inf):
             return {"reach": self.charge_reach} if of_the_block < inf else {}
+        if domain is not None and domain.separate_ions:
+            return {"charge_reach": inf}
         usual = USUAL_REACH * self.cutoff if domain is None else domain.reach(self.cutoff)
         return {"charge_reach": of_the_block if of_the_block < inf else usual}
 
@@ -198,6 +207,15 @@ def _backbone_options(backbone: str, given: Mapping[str, Any]) -> Options:
         borrowed = {name: usual[name] for name in without_default if name in usual}
         given = {**borrowed, **given}
     return pick_options(declared, given)
+
+
+def _electrostatic_options(given: Mapping[str, Any], taken: Collection[str]) -> ElectrostaticOptions:
+    """A name that is `taken` by a plug-in, such as smearing, stays the plug-in's. The term must then be off."""
+    options = pick_options(ElectrostaticOptions, {name: value for name, value in given.items() if name not in taken})
+    clashes = [name for name in vars(options) if name in taken]
+    if "electrostatics" in taken or (clashes and options.electrostatics):
+        raise InputError(f"The backbone or block has the option {clashes[0]}, which electrostatics needs. Rename it.")
+    return options
 
 
 def _varies(span: Sequence[float] | None) -> bool:

@@ -40,7 +40,10 @@ def with_inherited_options(trained: ForceField, given: Mapping[str, Any]) -> dic
         del fixed["long_range"]
     if trained.long_range.reach < inf and plain(given.get("reach")) != "inf":
         fixed.pop("reach", None)  # no weight depends on a finite reach
-    del fixed["charge_reach" if trained.config.electrostatics else "electrostatics"]
+    if trained.config.electrostatics:
+        del fixed["charge_reach"]  # no weight depends on it
+    else:
+        del fixed["electrostatics"]  # the term can be added
     for name in sorted(fixed.keys() & given.keys()):
         if plain(given[name]) != plain(fixed[name]):
             raise InputError(f"{name} is {given[name]}, but the trained model has {fixed[name]}. Leave it out.")
@@ -54,7 +57,8 @@ def continue_from(
 
     `config` has the inherited options. `domain` joins that of the earlier and of the new data.
     """
-    options = config.given if trained.is_local else trained.config.given | vars(config.electrostatic_options)
+    of_the_term = vars(config.electrostatic_options) if config.electrostatics else {}
+    options = config.given if trained.is_local else trained.config.given | of_the_term
     config = ModelConfig(options | _reaches(trained, config, domain))
     may_know_solids = trained.is_local and trained.calibration.domain is None
     if may_know_solids and config.resolved().get("encoding", True) is None:
@@ -81,12 +85,15 @@ def _rebuilt(trained: ForceField, config: ModelConfig, seed: int, fused: bool = 
 
 
 def _reaches(trained: ForceField, config: ModelConfig, domain: Domain | None) -> dict[str, float]:
-    """Those that `config` gives. Otherwise those of `trained`, or longer ones if the `domain` has wider gaps."""
+    """Those that `config` gives. Otherwise those of `trained`, or longer ones for the `domain`'s gaps and ions."""
     earlier = trained.calibration.domain
     earlier_gap = 0.0 if earlier is None else earlier.largest_gap
     needed = domain.reach(config.cutoff) if domain is not None and domain.largest_gap > earlier_gap else 0.0
     own = trained.config.effective()
     reaches = {name: max(own[name], needed) for name in REACHES if own.get(name) is not None}
+    brings_ions = domain is not None and domain.separate_ions and not (earlier and earlier.separate_ions)
+    if brings_ions and "charge_reach" in reaches:
+        reaches["charge_reach"] = inf
 
     given = {name: getattr(config, name) for name in REACHES if name in config.given.keys() & config.resolved().keys()}
     finite = min(given.values(), default=inf)

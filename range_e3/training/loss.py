@@ -50,6 +50,11 @@ class LossConfig:
         with as_input_errors():
             self.further = {name: pick_options(LOSS_TERMS.options_of(name), self.given) for name in self.general.losses}
 
+    @property
+    def has_plug_ins(self) -> bool:
+        """Whether there is a term of the user's, which may read any label."""
+        return any(name not in LOSS_TERMS.built_in for name in self.further)
+
     def weight_of(self, label: str) -> float:
         """Of that label's mean error."""
         return self.label_weights[f"{label}_weight"]

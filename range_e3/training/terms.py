@@ -146,7 +146,7 @@ class ClosedShellOptions(Options):
     """The option of the term closed-shells."""
 
     closed_shells_weight: Annotated[float, Within(0, inf)] = 0.2
-    """Of the distance in e from a separate molecule's charge to one that leaves it an even number of electrons."""
+    """Of the squared distance, in e, from a separate molecule's charge to one that leaves it a closed shell."""
 
 
 class ClosedShells(LossTerm):

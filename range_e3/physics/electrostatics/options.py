@@ -25,8 +25,8 @@ class ElectrostaticOptions(Options):
     charge_transfer: bool = True
     """Let charge move anywhere within a fragment. Without, it passes between neighbours only, as in an insulator."""
     charge_reach: float | None = None
-    """Fragments farther apart than this, in Å, are each neutral; with inf, ions can part for ever. A finite one is
-    also the masters' reach (default: theirs, or what it would be)."""
+    """Fragments farther apart than this, in Å, are each neutral, but for their share of the total charge. A finite one
+    is also the masters' reach (default: inf if the training data has separate ions, and otherwise as that reach)."""
 
     def check_reach(self, cutoff: float, of_the_block: float | None) -> None:
         """Fragments must not part too abruptly for MD, and a model has only one set of them. All are in Å."""

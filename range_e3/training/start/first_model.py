@@ -54,7 +54,7 @@ def first_model(config: RunConfig, splits: Splits, passes: Passes) -> ForceField
     loss = config.loss_config()
     predicted = predicted_labels(model, splits)
     _require_labels("train", survey.summary, predicted, loss)
-    learns_energies = bool(survey.summary.labelled["energy"] and (loss.weight_of("energy") or loss.further))
+    learns_energies = bool(survey.summary.labelled["energy"] and (loss.weight_of("energy") or loss.has_plug_ins))
     keeps_energies = bool(splits.replay and loss.weight_of("energy") and model.calibration.knows_energy_zero)
     model.calibration = replace(model.calibration, knows_energy_zero=learns_energies or keeps_energies)
     compared = predicted
@@ -187,7 +187,7 @@ def _require_labels(name: str, found: Summary, predicted: Collection[str], loss:
     present = [label for label in LABELS if found.labelled.get(label)]
     counts = ", ".join(f"{found.labelled[label]} with {label}" for label in present)
     logger.info("%s: %d structures; %s", name, found.structures, counts or "no labels")
-    if not loss.further and not any(label in predicted and loss.weight_of(label) > 0 for label in present):
+    if not loss.has_plug_ins and not any(label in predicted and loss.weight_of(label) > 0 for label in present):
         raise InputError(f"The {name} set has no label that the model predicts and whose weight is above zero.")
 
 
@@ -229,9 +229,11 @@ def _describe_charges(model: ForceField) -> None:
     if not config.electrostatics:
         return
     if config.charge_reach < inf:
-        logger.info("Fragments that are over %g Å apart pass no charge.", config.charge_reach)
+        logger.info("In a neutral structure, fragments that are over %g Å apart are each neutral.", config.charge_reach)
+    else:
+        logger.info("Fragments keep their learned charges at any distance.")
     if config.permittivity == 1 and domain is not None and any(kind.endless == 3 for kind in domain.kinds):
         logger.warning(
             "The data has bulk, and model.permittivity is 1. Forces do not depend on it, but Born charges and infrared "
-            "intensities need the material's ε∞."
+            "intensities need the material's ε∞. Give it now, or multiply those by √ε∞ and ε∞ later."
         )
