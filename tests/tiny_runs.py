@@ -25,20 +25,20 @@ def write_labelled(path, structures, shift=lambda atoms: 0.0):
     return path
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def data(tmp_path_factory):
     structures = [molecule(name, info={"kind": name}) for name in ("H2O", "CH4") * 20]
     return write_labelled(tmp_path_factory.mktemp("data") / "molecules.xyz", structures)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def recipe(tmp_path_factory):
     path = tmp_path_factory.mktemp("recipe") / "small.yaml"
     path.write_text(yaml.safe_dump({"model": SMALL, "train": {"epochs": 2, "batch_size": 4}}))
     return path
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def trained(tmp_path_factory, data, recipe):
     folder = tmp_path_factory.mktemp("trained")
     main(["prepare", str(data), "--out", str(folder / "shards")])
